@@ -152,6 +152,7 @@ def test_gemma4_has_wider_global_heads():
         ({"model_type": "chatglm", "kv_channels": 128, "rope_ratio": 500}, Frequencies(64, 5e6)),
         ({"d_model": 6144, "n_heads": 48, "attn_config": {"rope_theta": 5}}, Frequencies(128, 5)),
         ({"llm_config": sized("qwen2", 896, 14, rope_theta=1e6)}, Frequencies(64, 1e6)),
+        ({"hidden_size": 4096.0, "num_attention_heads": 32.0}, Frequencies(128)),
         (phi3("su", 48), Frequencies.from_config(phi3("longrope", 48))),
         (
             {"head_dim": 64, "rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN},

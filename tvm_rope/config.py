@@ -125,7 +125,7 @@ def _read(config: Any) -> Settings:
     settings = _one_spelling(_load(config))
     for key in _LANGUAGE_MODEL_KEYS:
         if key in settings:
-            inherited = {n: settings[n] for n in ("model_type", "dtype") if n in settings}
+            inherited: Settings = {n: settings[n] for n in ("model_type", "dtype") if n in settings}
             settings = {**inherited, **_one_spelling(_load(_as_dict(key, settings[key])))}
     model_type = str(settings.get("model_type", "")).removesuffix("_text")
     if model_type in UNDESCRIBED:
@@ -147,7 +147,9 @@ def _count(settings: Settings, name: str) -> int:
     if name not in settings:
         spellings = " or ".join(map(repr, (name, *_SPELLINGS.get(name, ()))))
         raise ValueError(f"config has no {spellings}")
-    return whole_number(f"config[{name!r}]", settings[name])
+    value = settings[name]
+    is_whole = isinstance(value, float) and value.is_integer()  # JSON has one kind of number
+    return whole_number(f"config[{name!r}]", int(value) if is_whole else value)
 
 
 def _parameters_by_layer(settings: Settings) -> dict[str | None, Settings]:
@@ -218,7 +220,7 @@ def _layer_settings(settings: Settings, layer_type: str | None) -> Settings:
     if "per_layer_config" in settings and layer_type in settings.get("layer_types", ()):
         first = settings["layer_types"].index(layer_type)
         overrides = _as_dict("per_layer_config", settings["per_layer_config"])
-        return settings | {int(index): own for index, own in overrides.items()}.get(first, {})
+        return {**settings, **{int(index): own for index, own in overrides.items()}.get(first, {})}
     if layer_type != "full_attention" or "global_head_dim" not in settings:
         return settings
     wider = {"head_dim": settings["global_head_dim"]}

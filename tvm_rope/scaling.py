@@ -133,7 +133,7 @@ class Yarn(Scaling):
         if self.truncate:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, rotary_dim - 1)
-        slow = np.clip((np.arange(rotary_dim // 2) - first) / (last - first or 1e-3), 0, 1)
+        slow: Vector = np.clip((np.arange(rotary_dim // 2) - first) / (last - first or 1e-3), 0, 1)
         return _unscaled(rotary_dim, base) * (1 - slow + slow / self.factor)
 
     def magnitude(self) -> float:
@@ -186,7 +186,7 @@ class LongRope(Scaling):
         return base, dataclasses.replace(self, **same)  # type: ignore[arg-type]
 
     def inverse_frequencies(self, rotary_dim: int, base: float) -> Vector:
-        return _unscaled(rotary_dim, base) / np.array(self.short_factor)
+        return _unscaled(rotary_dim, base) / np.array(self.short_factor, np.float64)
 
     def magnitude(self) -> float:
         if given := self.short_mscale or self.attention_factor:

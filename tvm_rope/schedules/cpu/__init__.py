@@ -1,0 +1,1 @@
+"""Rules for CPUs. The compiler spreads each `parallel` loop over OpenMP threads."""

@@ -1,0 +1,23 @@
+"""Disentangled attention on a CPU: threads take tiles of queries, and products stay in registers."""
+
+from tvm import tirx
+
+from ...spec import Knobs, Regimes
+from ...spec.attention import AttentionSpec
+from ...te.attention import define
+from ...te.attention_tiles import Tiling
+from ...te.builder import Machine
+from .. import Hardware
+from .attention_vectors import Vectors
+
+
+def defaults(spec: AttentionSpec, hardware: Hardware) -> Regimes:
+    # AVX-512 has 32 vector registers, and the narrower x86 sets have 16.
+    rows = 8 if hardware.vector_bytes == 64 else 4
+    return {0: {"queries": 128, "keys": 128, "vectors": 2, "rows": rows}}
+
+
+def lower(spec: AttentionSpec, machine: Machine, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
+    lanes = hardware.vector_bytes // 4
+    tiling = Tiling(knobs["queries"], knobs["keys"], group=knobs["vectors"] * lanes)
+    return Vectors(define(spec, machine, tiling), lanes, knobs["vectors"], knobs["rows"]).lower()

@@ -1,0 +1,90 @@
+"""RoPE on a CPU: a token's angles are computed once, then its heads stream through registers."""
+
+import math
+
+from tvm import s_tir
+
+from ...spec import Knobs, Regimes
+from ...spec.rope import RopeSpec
+from .. import Hardware, largest_divisor
+from ..rope_blocks import (
+    block_names,
+    extent,
+    run_of_pairs,
+    split_pairs,
+    unroll_below,
+    vectorize_channels,
+)
+
+_UNROLLED_CHUNKS = 8
+
+
+def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
+    tokens = 16 if spec.heads_outermost else 1
+    return {0: {"pairs": hardware.vector_bytes // 4, "tokens": tokens, "thread_bytes": 128 << 10}}
+
+
+def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
+    return {
+        "pairs": [4, 8, 16, 32],
+        "tokens": [1, 2, 4, 16],
+        "thread_bytes": [32 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10],
+    }
+
+
+def apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> None:
+    width = _vector_width(run_of_pairs(spec), knobs["pairs"])
+    names = block_names(spec)
+    store = sch.get_sblock("store")
+    token, head = sch.get_loops(store)[:2]
+    chunk = split_pairs(sch, spec, store, width)[0]
+    # Tokens inside heads, so that dense bhsd memory is walked in order.
+    tile, token = sch.split(token, [None, knobs["tokens"]])
+    sch.reorder(head, token)
+    sch.parallel(tile)
+    if spec.normed:
+        norm_width = _vector_width(spec.head_dim, knobs["pairs"])
+        _, lane = sch.split(sch.get_loops(sch.get_sblock("norm_sum"))[-1], [None, norm_width])
+        sch.rfactor(lane, factor_axis=2)
+        names.add("norm_sum_rf")
+
+    per_chunk = ("quantise", "round", "rotate", "norm_weight", "load")
+    per_head = ("norm_scale", "norm_sum", "norm_sum_rf", "norm_load")
+    per_tile = ("angle", "fetch", "position", "slot", "locate")
+    for loop, group in ((chunk, per_chunk), (token, per_head), (tile, per_tile)):
+        for name in group:
+            if name in names:
+                sch.compute_at(sch.get_sblock(name), loop, preserve_unit_loops=True)
+
+    depth = len(sch.get_loops(store)) - 2
+    for name in names & {"store", *per_chunk}:
+        vectorize_channels(sch, spec, name, 2 * width)
+        unroll_below(sch, name, depth)
+    if spec.pairs // width <= _UNROLLED_CHUNKS:
+        sch.unroll(chunk)
+
+    # Angles move from the table to their cosines in registers too.
+    angle = sch.get_sblock("angle")
+    angle_chunk = split_pairs(sch, spec, angle, width)[0]
+    sch.compute_at(sch.get_sblock("fetch"), angle_chunk, preserve_unit_loops=True)
+    for name in ("fetch", "angle"):
+        vectorize_channels(sch, spec, name, 2 * width)
+    unroll_below(sch, "fetch", 4)
+    if spec.positions.axes and spec.pairs // width <= _UNROLLED_CHUNKS:
+        sch.unroll(angle_chunk)  # which makes each pair's axis a constant
+
+    if spec.normed:
+        parts = sch.get_sblock("norm_sum_rf")
+        lane, step = sch.get_loops(parts)[-2:]
+        sch.reorder(step, lane)
+        sch.compute_at(sch.get_sblock("norm_load"), step, preserve_unit_loops=True)
+        sch.vectorize(lane)
+        sch.vectorize(sch.get_loops(sch.get_sblock("norm_load"))[-1])
+        if extent(sch, step) <= 2 * _UNROLLED_CHUNKS:
+            sch.unroll(step)
+
+
+def _vector_width(run: int, preferred: int) -> int:
+    """LLVM splits a vector of any length, so an odd width beats a needlessly short one."""
+    power_of_two = math.gcd(run, preferred)
+    return power_of_two if 2 * power_of_two >= preferred else largest_divisor(run, 4 * preferred)

@@ -1,0 +1,1 @@
+"""Rules that cuda, rocm and vulkan share."""

@@ -1,0 +1,58 @@
+"""What the GPU and CPU rules for RoPE both need to know about its blocks."""
+
+import math
+from typing import Any
+
+from tvm import s_tir
+
+from ..spec.rope import RopeSpec
+
+Loop = Any
+
+
+def block_names(spec: RopeSpec) -> set[str]:
+    names = {"position", "fetch", "angle", "load", "rotate", "round", "store"}
+    if spec.batched:
+        names.add("locate")
+    if spec.normed:
+        names |= {"norm_load", "norm_sum", "norm_scale", "norm_weight"}
+    if spec.slots:
+        names.add("slot")
+    if any(heads.cache and heads.cache.dtype != spec.dtype for heads in spec.heads):
+        names.add("quantise")
+    return names
+
+
+def run_of_pairs(spec: RopeSpec) -> int:
+    """The longest run of pairs that never straddles the end of the rotated channels."""
+    return 1 if spec.rest % 2 else math.gcd(spec.rotary_dim // 2, spec.pairs)
+
+
+def split_pairs(sch: s_tir.Schedule, spec: RopeSpec, block: Any, width: int) -> tuple[Loop, ...]:
+    """Cuts a block's pairs into chunks of `width`; returns the chunk loop and the two inside it."""
+    first, second = sch.get_loops(block)[-2:]
+    member, pair = (first, second) if spec.style == "neox" else (second, first)
+    chunk, lane = sch.split(pair, [None, width])
+    inner = (member, lane) if spec.style == "neox" else (lane, member)
+    sch.reorder(chunk, *inner)
+    return (chunk, *inner)
+
+
+def vectorize_channels(sch: s_tir.Schedule, spec: RopeSpec, name: str, lanes: int) -> None:
+    """Vectorises the channels that are neighbours in memory among a block's last two loops."""
+    loops = sch.get_loops(sch.get_sblock(name))
+    run = loops[-1] if spec.style == "neox" else sch.fuse(*loops[-2:])
+    lanes = math.gcd(lanes, extent(sch, run))
+    if lanes > 1:
+        sch.vectorize(sch.split(run, [None, lanes])[1])
+
+
+def unroll_below(sch: s_tir.Schedule, name: str, depth: int) -> None:
+    """Unrolls what is left serial below `depth` loops, so that scratch becomes registers."""
+    for loop in sch.get_loops(sch.get_sblock(name))[depth:]:
+        if int(sch.get(loop).kind) == 0:
+            sch.unroll(loop)
+
+
+def extent(sch: s_tir.Schedule, loop: Loop) -> int:
+    return int(sch.get(loop).extent)

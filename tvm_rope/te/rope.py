@@ -1,0 +1,254 @@
+"""RoPE as one pipeline: position, fetch, angle, load, (norm), rotate, round, store.
+
+The heads of q, k and v form one axis, so that one launch serves them all. Both members of a pair
+are loaded before either is stored, which is what makes working in place right.
+"""
+
+from collections.abc import Callable, Iterator
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from ..spec.rope import HeadsSpec, RopeSpec
+from .builder import Buffer, Definition, Expr, Machine, store, when
+from .numbers import narrow, widen
+from .rope_angles import define_angles
+from .rope_coordinates import Coordinates
+from .rope_positions import define_positions
+
+
+def define(spec: RopeSpec, machine: Machine) -> tirx.PrimFunc:
+    kernel = Definition("rope", machine)
+    at = Coordinates(spec, kernel)
+    cos, sin = define_angles(at, define_positions(at))
+    heads = _Heads(at)
+    loaded = heads.load()
+    value = heads.normalise(loaded) if spec.normed else lambda *here: heads.widen(loaded[here])
+    rotated = kernel.scratch("rotated", heads.shape, at.compute)
+
+    def rotate(t: Expr, head: Expr, section: Expr, *inner: Expr) -> None:
+        member, pair = at.order(*inner)
+        own, other = (value(t, head, section, *at.order(m, pair)) for m in (member, 1 - member))
+
+        def angle(part: Buffer, of: Expr) -> Expr:
+            return part[(t, section, *at.order(of if spec.angles[0].per_channel else 0, pair))]
+
+        # The adjoint swaps the off-diagonal entries of the 2 x 2 matrix.
+        sine_of = 1 - member if spec.adjoint else member
+        sine = tirx.Select(sine_of == 0, -angle(sin, sine_of), angle(sin, sine_of))
+        result = own * angle(cos, member) + other * sine
+        turns = heads.rotates(head, pair)
+        if turns is not True:
+            result = tirx.Select(turns, result, own)
+        store(rotated, [t, head, section, *inner], result)
+
+    kernel.stage("rotate", heads.shape, rotate)
+    heads.store(loaded, rotated)
+    return kernel.finish()
+
+
+class _Heads:
+    """The stages that move q, k and v, over (token, head, section, member, pair)."""
+
+    def __init__(self, at: Coordinates) -> None:
+        self.at, self.spec, self.kernel = at, at.spec, at.kernel
+        spec = self.spec
+        self.shape = [at.tokens, spec.head_count, spec.sections, *at.order(2, spec.pairs)]
+        self.sources = {
+            group: self.kernel.array(group.name, group.source, self._array_shape(group))
+            for group in spec.heads
+        }
+        # Computed once per token, not once per access.
+        self.token = [
+            self.kernel.scratch(f"token{axis}", [at.tokens], self.kernel.machine.index)
+            for axis in range(2 * spec.batched)
+        ]
+        if spec.batched:
+            self.kernel.stage("locate", [at.tokens], self._locate)
+
+    def widen(self, stored: Expr, dtype: str | None = None) -> Expr:
+        return widen(stored, dtype or self.spec.dtype, self.kernel.machine, self.at.compute)
+
+    def rotates(self, head: Expr, pair: Expr) -> Expr:
+        """Unrotated channels and the heads of v pass through."""
+        conditions = [pair < self.at.half] if self.spec.rest else []
+        if self.spec.slots:
+            conditions.append(head < self.spec.head_count - self.spec.heads[-1].count)
+        return tirx.all(*conditions) if conditions else True
+
+    def load(self) -> Buffer:
+        loaded = self.kernel.scratch("loaded", self.shape, self.spec.dtype)
+
+        def load(t: Expr, head: Expr, section: Expr, *inner: Expr) -> None:
+            for group, own, channel in self._members(head, section, *inner):
+                value = self.sources[group][(*self._token(t), own, channel)]
+                store(loaded, [t, head, section, *inner], value)
+
+        self.kernel.stage("load", self.shape, load)
+        return loaded
+
+    def normalise(self, loaded: Buffer) -> Callable[..., Expr]:
+        """RMS norm over each whole head of q and k."""
+        at, spec, kernel = self.at, self.spec, self.kernel
+        whole = [*self.shape[:2], spec.head_dim]
+        channels = kernel.scratch("channels", whole, spec.dtype)
+        squares, scale = (kernel.scratch(name, whole[:2], at.compute) for name in ("squares", "scale"))
+        arrays = {
+            group: kernel.array(f"{group.name}_weight", group.weight, [spec.head_dim])
+            for group in spec.heads
+            if group.weight
+        }
+        weight_type = next(group.weight.dtype for group in spec.heads if group.weight)
+        weights = kernel.scratch("weights", self.shape[1:], weight_type)
+        eps = kernel.scalar("eps", at.compute)
+        normed = sum(group.count for group in arrays)
+
+        def norm_load(t: Expr, head: Expr, channel: Expr) -> None:
+            for group, own in self._groups(head):
+                value = self.sources[group][(*at.token(t), own, channel)]
+                store(channels, [t, head, channel], value)
+
+        def norm_sum(t: Expr, head: Expr, channel: Expr) -> None:
+            with T.init():
+                store(squares, [t, head], tirx.const(0, at.compute))
+            value = self.widen(channels[t, head, channel])
+            store(squares, [t, head], squares[t, head] + value * value)
+
+        def norm_scale(t: Expr, head: Expr) -> None:
+            mean = squares[t, head] * tirx.const(1 / spec.head_dim, at.compute)
+            store(scale, [t, head], tirx.const(1, at.compute) / tirx.sqrt(mean + eps))
+
+        def norm_weight(head: Expr, section: Expr, *inner: Expr) -> None:
+            for group, _, channel in self._members(head, section, *inner):
+                if group.weight:
+                    store(weights, [head, section, *inner], arrays[group][channel])
+
+        kernel.stage("norm_load", whole, norm_load)
+        kernel.stage("norm_sum", whole, norm_sum, "SSR")
+        kernel.stage("norm_scale", whole[:2], norm_scale)
+        kernel.stage("norm_weight", self.shape[1:], norm_weight)
+
+        def value(t: Expr, head: Expr, *inner: Expr) -> Expr:
+            plain = self.widen(loaded[(t, head, *inner)])
+            result = plain * scale[t, head] * self.widen(weights[(head, *inner)], weight_type)
+            return tirx.Select(head < normed, result, plain) if spec.slots else result
+
+        return value
+
+    def store(self, loaded: Buffer, rotated: Buffer) -> None:
+        at, spec, kernel = self.at, self.spec, self.kernel
+        rounded = kernel.scratch("rounded", self.shape, spec.dtype)
+        results = {
+            group: kernel.array(f"{group.name}_out", group.result, self._array_shape(group))
+            for group in spec.heads
+            if group.result
+        }
+
+        def round_once(*here: Expr) -> None:
+            value = narrow(rotated[here], spec.dtype, kernel.machine)
+            turns = self.rotates(here[1], at.order(*here[3:])[1])
+            if turns is not True and not spec.normed:
+                value = tirx.Select(turns, value, loaded[here])  # bit for bit, NaN payloads too
+            store(rounded, here, value)
+
+        kernel.stage("round", self.shape, round_once)
+        write_cache = self._cache(rotated, rounded) if spec.slots else None
+
+        def write(t: Expr, head: Expr, section: Expr, *inner: Expr) -> None:
+            here = (t, head, section, *inner)
+            for group, own, channel in self._members(head, section, *inner):
+                if group.result:
+                    store(results[group], [*self._token(t), own, channel], rounded[here])
+                if write_cache and group.cache:
+                    write_cache(group, own, channel, here)
+
+        kernel.stage("store", self.shape, write)
+
+    def _cache(self, rotated: Buffer, rounded: Buffer) -> Callable[..., None]:
+        """Declares the slot and quantise stages, and returns the write into the KV cache."""
+        at, spec, kernel = self.at, self.spec, self.kernel
+        assert spec.slots
+        slots = kernel.array("slots", spec.slots, at.token_shape)
+        pages, page_size = kernel.scalar("pages"), kernel.scalar("page_size")
+        page, entry = (
+            kernel.scratch(name, [at.tokens], kernel.machine.index) for name in ("page", "entry")
+        )
+        caches = {
+            group: kernel.array(
+                f"{group.name}_cache", group.cache, [pages, page_size, group.count, spec.head_dim]
+            )
+            for group in spec.heads
+            if group.cache
+        }
+
+        def find_slot(t: Expr) -> None:
+            slot = slots[tuple(at.token(t))].astype("int64")
+            inside = tirx.all(slot >= 0, slot < (pages * page_size).astype("int64"))
+            number = kernel.index(tirx.truncdiv(slot.astype("uint32"), page_size.astype("uint32")))
+            store(page, [t], tirx.Select(inside, number, kernel.index(-1)))
+            store(entry, [t], kernel.index(slot) - number * page_size)
+
+        kernel.stage("slot", [at.tokens], find_slot)
+        cache_type = next(group.cache.dtype for group in spec.heads if group.cache)
+        values = rounded if cache_type == spec.dtype else self._quantise(rotated, cache_type)
+
+        def write(group: HeadsSpec, own: Expr, channel: Expr, here: tuple[Expr, ...]) -> None:
+            t = here[0]
+            with when(page[t] >= 0):
+                store(caches[group], [page[t], entry[t], own, channel], values[here])
+
+        return write
+
+    def _quantise(self, rotated: Buffer, dtype: str) -> Buffer:
+        kernel, compute = self.kernel, self.at.compute
+        quantised = kernel.scratch("quantised", self.shape, dtype)
+        scales = {
+            group: kernel.array(f"{group.name}_scale", group.cache_scale, [1])[0].astype(compute)
+            if group.cache_scale
+            else kernel.scalar(f"{group.name}_scale", compute)
+            for group in self.spec.heads
+            if group.cache
+        }
+
+        def quantise(*here: Expr) -> None:
+            for group, _ in self._groups(here[1]):
+                if group.cache:
+                    value = rotated[here] * (tirx.const(1, compute) / scales[group])
+                    store(quantised, here, narrow(value, dtype, kernel.machine))
+
+        kernel.stage("quantise", self.shape, quantise)
+        return quantised
+
+    def _array_shape(self, group: HeadsSpec) -> list[Expr]:
+        return [*self.at.token_shape, group.count, self.spec.head_dim]
+
+    def _locate(self, t: Expr) -> None:
+        for buffer, index in zip(self.token, self.at.token(t), strict=True):
+            store(buffer, [t], index)
+
+    def _token(self, t: Expr) -> list[Expr]:
+        return [buffer[t] for buffer in self.token] or [t]
+
+    def _groups(self, head: Expr) -> Iterator[tuple[HeadsSpec, Expr]]:
+        """Each of q, k and v with the head's index in it, inside the branch where it owns `head`."""
+
+        def branches(groups: tuple[HeadsSpec, ...], first: int) -> Iterator[tuple[HeadsSpec, Expr]]:
+            if len(groups) == 1:
+                yield groups[0], head - first
+                return
+            end = first + groups[0].count
+            with T.If(head < end):
+                with T.Then():
+                    yield groups[0], head - first
+                with T.Else():
+                    yield from branches(groups[1:], end)
+
+        return branches(self.spec.heads, 0)
+
+    def _members(
+        self, head: Expr, section: Expr, *inner: Expr
+    ) -> Iterator[tuple[HeadsSpec, Expr, Expr]]:
+        member, pair = self.at.order(*inner)
+        with when(self.at.exists(member, pair)):
+            for group, own in self._groups(head):
+                yield group, own, self.at.channel(section, member, pair)
