@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from tvm_rope.angles import Table
 from tvm_rope.config import rope_parameters
 from tvm_rope.scaling import (
     Scaling,
@@ -18,9 +19,6 @@ from tvm_rope.scaling import (
     positive_number,
     whole_number,
 )
-
-if TYPE_CHECKING:
-    from tvm_rope.angles import Table
 
 _DEFAULT_BASE = 10000.0
 _MAX_ROTARY_DIM = 1 << 16
@@ -45,6 +43,8 @@ class Frequencies:
     depends_on_length: bool
     key: str
     _scaling: Scaling
+    _options: tuple[str, str]
+    _arrays: ClassVar[dict[str, Any]] = {}
 
     def __init__(
         self,
@@ -68,12 +68,14 @@ class Frequencies:
     def _fill(
         self, rotary_dim: int, base: float, scaling: Scaling, axes: tuple[int, ...] | None
     ) -> Frequencies:
+        key = json.dumps([rotary_dim, base, scaling.to_dict(), axes], separators=(",", ":"))
         vars(self).update(
             rotary_dim=rotary_dim,
             base=base,
             axes=axes,
             depends_on_length=scaling.depends_on_length(),
-            key=json.dumps([rotary_dim, base, scaling.to_dict(), axes], separators=(",", ":")),
+            key=key,
+            _options=("frequencies", key),
             _scaling=scaling,
         )
         return self
@@ -108,7 +110,6 @@ class Frequencies:
 
     def table(self, rows: int, like: Any = None) -> Table:
         """A float32 table for positions 0 to `rows - 1`, on the device of `like` (None: NumPy)."""
-        from tvm_rope.angles import Table
         from tvm_rope.runtime.arrays import place_beside
 
         rows = whole_number("rows", rows)

@@ -5,7 +5,7 @@ Each target's module describes its `Hardware`. Each operator has one rule per ha
 
 - `defaults(spec, hardware)`: the hand-chosen knobs, per regime of input size;
 - `choices(spec, hardware)`: the values that the tuner may try for each knob;
-- `apply(schedule, spec, hardware, knobs)`.
+- `lower(spec, hardware, knobs)`: the operator's definition, scheduled.
 """
 
 from dataclasses import dataclass

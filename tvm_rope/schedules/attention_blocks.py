@@ -119,7 +119,8 @@ class Lowering:
     def __init__(self, definition: tirx.PrimFunc) -> None:
         self.definition = definition
         self.task_loop = next(
-            loop for loop in find(definition.body, tirx.For)
+            loop
+            for loop in find(definition.body, tirx.For)
             if isinstance(loop.body, s_tir.SBlockRealize) and loop.body.block.name_hint == "task"
         )
         self.task = self.task_loop.body.block

@@ -78,7 +78,9 @@ class _Task:
             self.visit_keys()
         inverse = _fill("inverse", (rows,), lambda i: 1.0 / self.total[i])
         _update("normalise", self.context, lambda i, d: self.context[i, d] * inverse[i])
-        result = _fill("result", (rows, dim), lambda i, d: tirx.Select(live[i] != 0, self.context[i, d], ZERO))
+        result = _fill(
+            "result", (rows, dim), lambda i, d: tirx.Select(live[i] != 0, self.context[i, d], ZERO)
+        )
         with _block("store", (rows, dim)) as (i, d), _when(self.first_query + i < x.length):
             x.write(result[i, d], self.sample, self.head, self.first_query + i, d)
 
@@ -91,7 +93,9 @@ class _Task:
             self.far_keys(queries, None, 0, tiles)
             return
         near_begin = T.Bind(tirx.max(self.first_query - x.reach + 1, 0) // keys)
-        near_end = T.Bind(tirx.min(tirx.ceildiv(self.first_query + rows - 1 + x.reach, keys), tiles))
+        near_end = T.Bind(
+            tirx.min(tirx.ceildiv(self.first_query + rows - 1 + x.reach, keys), tiles)
+        )
         with self.key_tile("near", near_begin, near_end) as first_key:
             self.near_scores(queries, first_key)
         with T.serial(0, 2) as side:
@@ -102,7 +106,9 @@ class _Task:
                 self.far_keys(*self.fold(queries, slot), begin, end)
 
     @contextmanager
-    def key_tile(self, name: str, begin: Expr, end: Expr, bias: Buffer | None = None) -> Iterator[Expr]:
+    def key_tile(
+        self, name: str, begin: Expr, end: Expr, bias: Buffer | None = None
+    ) -> Iterator[Expr]:
         """Loops over tiles of keys. The body sets `self.scores`, which then enter the softmax."""
         keys = self.tiling.keys
         with T.serial(begin, end, annotations={"keys": name}) as tile:
@@ -114,7 +120,9 @@ class _Task:
                 yield tile * keys
                 scores, hidden = self.scores, tirx.const(-math.inf, "float32")
                 with _when(count < keys):
-                    _update("mask", scores, lambda i, j: tirx.Select(live[j] != 0, scores[i, j], hidden))
+                    _update(
+                        "mask", scores, lambda i, j: tirx.Select(live[j] != 0, scores[i, j], hidden)
+                    )
                 self.absorb(scores, bias, values)
 
     def near_scores(self, queries: Buffer, first_key: Expr) -> None:
@@ -140,7 +148,9 @@ class _Task:
             p2c = self.contract(
                 "p2c",
                 (keys, rows + group),
-                lambda j, w, d: self.keys[j, d] * query_band[keys - group - j // group * group + w, d],
+                lambda j, w, d: (
+                    self.keys[j, d] * query_band[keys - group - j // group * group + w, d]
+                ),
             )
             terms.append(lambda i, j: p2c[j, i + group - 1 - j % group])
         scores = self.content(queries)
@@ -151,11 +161,15 @@ class _Task:
         pos_key, pos_query, bias = self.x.pos_key, self.x.pos_query, None
         if pos_key is not None:
             bias = self.contract(
-                "bias", (self.tiling.queries,), lambda i, d: queries[i, d] * pos_key(self.head, slot, d)
+                "bias",
+                (self.tiling.queries,),
+                lambda i, d: queries[i, d] * pos_key(self.head, slot, d),
             )
         if pos_query is None:
             return queries, bias
-        folded = _fill("folded", queries.shape, lambda i, d: queries[i, d] + pos_query(self.head, slot, d))
+        folded = _fill(
+            "folded", queries.shape, lambda i, d: queries[i, d] + pos_query(self.head, slot, d)
+        )
         return folded, bias
 
     def far_keys(self, queries: Buffer, bias: Buffer | None, begin: Expr, end: Expr) -> None:
@@ -180,7 +194,14 @@ class _Task:
             return exponent if bias is None else exponent + bias[i] * factor
 
         peak = _allocate("peak", rows)
-        _reduce("peak", peak, keys, tirx.max, lambda i, j: scores[i, j], lambda i: tirx.min_value("float32"))
+        _reduce(
+            "peak",
+            peak,
+            keys,
+            tirx.max,
+            lambda i, j: scores[i, j],
+            lambda i: tirx.min_value("float32"),
+        )
         raised = _fill("raised", rows, lambda i: tirx.max(shift[i], biased(i, peak[i] * factor)))
         decay = _fill("decay", rows, lambda i: tirx.exp2(shift[i] - raised[i]))
         _update("raise_shift", shift, lambda i: raised[i])
@@ -202,10 +223,19 @@ class _Task:
 
         live = _fill(f"{name}_live", (rows,), is_live, "int32")
         count = _allocate(f"{name}_count", (1,), "int32")
-        _reduce(f"{name}_count", count, rows, tirx.Add, lambda _, row: live[row], lambda _: tirx.const(0))
+        _reduce(
+            f"{name}_count",
+            count,
+            rows,
+            tirx.Add,
+            lambda _, row: live[row],
+            lambda _: tirx.const(0),
+        )
         return live, count[0]
 
-    def load(self, name: str, array: Formula, first: Expr, rows: int, live: Buffer | None = None) -> Buffer:
+    def load(
+        self, name: str, array: Formula, first: Expr, rows: int, live: Buffer | None = None
+    ) -> Buffer:
         def element(row: Expr, d: Expr) -> Expr:
             value = array(self.sample, self.head, self.inside(first + row), d)
             return value if live is None else tirx.Select(live[row] != 0, value, ZERO)
@@ -257,7 +287,14 @@ def _update(name: str, tile: Buffer, formula: Formula) -> None:
         T.buffer_store(tile, formula(*axes), axes)
 
 
-def _reduce(name: str, tile: Buffer, depth: int, combine: Formula, term: Formula, start: Formula | None = None) -> None:
+def _reduce(
+    name: str,
+    tile: Buffer,
+    depth: int,
+    combine: Formula,
+    term: Formula,
+    start: Formula | None = None,
+) -> None:
     """Combines `term` into `tile`, beginning at `start` or else at what the tile holds."""
     with _block(name, tile.shape, depth) as (*axes, step):
         if start is not None:

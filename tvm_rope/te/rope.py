@@ -92,7 +92,9 @@ class _Heads:
         at, spec, kernel = self.at, self.spec, self.kernel
         whole = [*self.shape[:2], spec.head_dim]
         channels = kernel.scratch("channels", whole, spec.dtype)
-        squares, scale = (kernel.scratch(name, whole[:2], at.compute) for name in ("squares", "scale"))
+        squares, scale = (
+            kernel.scratch(name, whole[:2], at.compute) for name in ("squares", "scale")
+        )
         arrays = {
             group: kernel.array(f"{group.name}_weight", group.weight, [spec.head_dim])
             for group in spec.heads

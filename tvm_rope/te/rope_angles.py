@@ -39,7 +39,9 @@ def define_angles(at: Coordinates, positions: Rows) -> tuple[Buffer, Buffer]:
         for number, arrays in enumerate(sections):
             with when(at.rotates(pair)), when(section == number if spec.sections > 1 else True):
                 for part, buffer in enumerate(fetched):
-                    array, shift = (arrays[0], part * at.half) if len(arrays) == 1 else (arrays[part], 0)
+                    array, shift = (
+                        (arrays[0], part * at.half) if len(arrays) == 1 else (arrays[part], 0)
+                    )
                     if angles.kind == "frequencies":
                         value = array[column]
                     elif spec.positions.axes:
@@ -54,12 +56,18 @@ def define_angles(at: Coordinates, positions: Rows) -> tuple[Buffer, Buffer]:
         gain = positions.gain[t]
         with when(at.rotates(pair)):
             if tabled:
-                values = [widen(part[here], source_type, kernel.machine, at.compute) for part in fetched]
+                values = [
+                    widen(part[here], source_type, kernel.machine, at.compute) for part in fetched
+                ]
             elif angles.kind == "radians":
                 exact = compute_type(source_type)
                 radians = let(widen(fetched[0][here], source_type, kernel.machine, exact))
                 values = list(cos_sin(phase_of_radians(radians, exact, at.compute), at.compute))
-                gain = let(tirx.Select(_is_finite(radians, exact), gain, tirx.const(float("nan"), at.compute)))
+                gain = let(
+                    tirx.Select(
+                        _is_finite(radians, exact), gain, tirx.const(float("nan"), at.compute)
+                    )
+                )
             else:
                 position = by_row(section, pair, [row[t] for row in positions.rows])
                 values = list(cos_sin(position.astype("uint64") * fetched[0][here], at.compute))

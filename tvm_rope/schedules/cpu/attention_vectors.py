@@ -27,7 +27,9 @@ Values = Mapping[Var, Expr | int]
 
 
 def scratch(shape: tuple[int, ...], dtype: str = "float32") -> Buffer:
-    return T.alloc_buffer(shape, dtype, align=4 * LINE, layout=None, annotations={"disable_lower_builtin": True})
+    return T.alloc_buffer(
+        shape, dtype, align=4 * LINE, layout=None, annotations={"disable_lower_builtin": True}
+    )
 
 
 def exp2(x: Expr) -> Expr:
@@ -88,7 +90,9 @@ class Vectors(Lowering):
         )
 
     def target(self, block: Block, values: Values) -> ir.TensorLoad:
-        return self.element(block.target, tuple(substitute(index, values) for index in block.indices))
+        return self.element(
+            block.target, tuple(substitute(index, values) for index in block.indices)
+        )
 
     def write(self, block: Block, values: Values, value: Expr) -> None:
         target = self.target(block, values)
@@ -110,14 +114,19 @@ class Vectors(Lowering):
 
         Yields a function from an offset within the patch to the values of the block's axes.
         """
-        *outer, (axis, extent) = self.stored_order(block.target, tuple(zip(block.axes, block.shape, strict=True)))
+        *outer, (axis, extent) = self.stored_order(
+            block.target, tuple(zip(block.axes, block.shape, strict=True))
+        )
         row_axis, rows = outer[0] if outer else (Var("none", "int32"), across)
         counts = extent // along, rows // across
         # A product reuses its vectors from the cache; everything else streams through memory.
         order = -1 if block.step is None else 1
         with T.grid(*counts[::order]) as loops:
             patch, row = list(loops)[::order]
-            yield lambda offset, down=0: {axis: patch * along + offset, row_axis: row * across + down}
+            yield lambda offset, down=0: {
+                axis: patch * along + offset,
+                row_axis: row * across + down,
+            }
 
     def elementwise(self, block: Block) -> None:
         lanes = 1 if block.name.endswith("_live") else self.lanes
@@ -129,20 +138,30 @@ class Vectors(Lowering):
     def reduce(self, block: Block) -> None:
         lanes = min(self.lanes, block.shape[0])
         is_product = len(block.axes) > 1
-        vectors, rows = (self.vectors, self.rows) if is_product else (min(block.shape[0] // lanes, 4), 1)
+        vectors, rows = (
+            (self.vectors, self.rows) if is_product else (min(block.shape[0] // lanes, 4), 1)
+        )
         places = list(product(range(rows), range(vectors)))
         with self.steps(block, vectors * lanes, rows) as at:
             sums = scratch((rows, vectors, lanes), str(block.target.dtype))
             for row, vector in places:
                 with T.vectorized(0, lanes) as lane:
                     values = at(vector * lanes + lane, row)
-                    start = self.target(block, values) if block.start is None else self.evaluate(block.start, values)
+                    start = (
+                        self.target(block, values)
+                        if block.start is None
+                        else self.evaluate(block.start, values)
+                    )
                     T.buffer_store(sums, start, [row, vector, lane])
             with T.serial(0, block.depth) as step:
                 for row, vector in places:
                     with T.vectorized(0, lanes) as lane:
-                        term = self.evaluate(block.term, {**at(vector * lanes + lane, row), block.step: step})
-                        T.buffer_store(sums, block.combine(term, sums[row, vector, lane]), [row, vector, lane])
+                        term = self.evaluate(
+                            block.term, {**at(vector * lanes + lane, row), block.step: step}
+                        )
+                        T.buffer_store(
+                            sums, block.combine(term, sums[row, vector, lane]), [row, vector, lane]
+                        )
             for row, vector in places:
                 with T.vectorized(0, lanes) as lane:
                     self.write(block, at(vector * lanes + lane, row), sums[row, vector, lane])
@@ -159,12 +178,21 @@ class Vectors(Lowering):
             rows = [square[row, whole] for row in range(lanes)]
             for _ in range(half.bit_length()):
                 rows = [
-                    T.Bind(tirx.Shuffle([rows[n // 2], rows[n // 2 + half]], [n % 2 * half + lane // 2 + lane % 2 * lanes for lane in range(lanes)]))
+                    T.Bind(
+                        tirx.Shuffle(
+                            [rows[n // 2], rows[n // 2 + half]],
+                            [n % 2 * half + lane // 2 + lane % 2 * lanes for lane in range(lanes)],
+                        )
+                    )
                     for n in range(lanes)
                 ]
             for row, vector in enumerate(rows):
                 target = self.target(block, at(0, row))
-                T.buffer_store(target.source, vector, [target.indices[0], tirx.Ramp(target.indices[1], 1, lanes)])
+                T.buffer_store(
+                    target.source,
+                    vector,
+                    [target.indices[0], tirx.Ramp(target.indices[1], 1, lanes)],
+                )
 
     def read_diagonals(self, block: Block) -> None:
         """An elementwise block in which a load may move down a row of memory with each lane.
@@ -179,7 +207,11 @@ class Vectors(Lowering):
                 def blend(row: int, bit: int) -> Expr:
                     if bit == 0:
                         return T.Bind(tile[first_row + row, column])
-                    return T.Bind(tirx.Select((lane & bit) != 0, blend(row + bit, bit // 2), blend(row, bit // 2)))
+                    return T.Bind(
+                        tirx.Select(
+                            (lane & bit) != 0, blend(row + bit, bit // 2), blend(row, bit // 2)
+                        )
+                    )
 
                 return blend
 
@@ -191,5 +223,10 @@ class Vectors(Lowering):
                     blends[stored.source] = blender(stored.source, row, stored.indices[1])
             for key in range(lanes):
                 value = self.evaluate(block.value, at(lane, key))
-                value = map_loads(value, lambda load, key=key: blends[load.source](-key, lanes // 2) if load.source in blends else load)
+                value = map_loads(
+                    value,
+                    lambda load, key=key: (
+                        blends[load.source](-key, lanes // 2) if load.source in blends else load
+                    ),
+                )
                 self.write(block, at(lane, key), value)

@@ -2,10 +2,11 @@
 
 import math
 
-from tvm import s_tir
+from tvm import s_tir, tirx
 
 from ...spec import Knobs, Regimes
 from ...spec.rope import RopeSpec
+from ...te.rope import define
 from .. import Hardware, largest_divisor
 from ..rope_blocks import (
     block_names,
@@ -32,7 +33,13 @@ def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
     }
 
 
-def apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> None:
+def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
+    sch = s_tir.Schedule(define(spec, hardware.machine))
+    _apply(sch, spec, hardware, knobs)
+    return sch.mod["main"]
+
+
+def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> None:
     width = _vector_width(run_of_pairs(spec), knobs["pairs"])
     names = block_names(spec)
     store = sch.get_sblock("store")

@@ -12,7 +12,7 @@ from tvm.tirx.script import builder as T
 
 from ...te.builder import Expr
 
-HEIGHT=1
+HEIGHT = 1
 PERMUTATIONS = {"x86-64-v4": "llvm.x86.avx512.permvar.si.512", "x86-64-v3": "llvm.x86.avx2.permd"}
 
 
@@ -76,7 +76,9 @@ def _transpose(rows: list[Expr]) -> list[Expr]:
     lanes, half = len(rows), len(rows) // 2
     for _ in range(lanes.bit_length() - 1):
         rows = [
-            T.bind(tirx.Shuffle([upper, lower], [start + k // 2 + k % 2 * lanes for k in range(lanes)]))
+            T.bind(
+                tirx.Shuffle([upper, lower], [start + k // 2 + k % 2 * lanes for k in range(lanes)])
+            )
             for upper, lower in zip(rows[:half], rows[half:], strict=True)
             for start in (0, half)
         ]

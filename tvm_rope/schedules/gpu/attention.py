@@ -30,6 +30,10 @@ def lower(spec: AttentionSpec, machine: Machine, hardware: Hardware, knobs: Knob
         "key_band": spec.pos_key,
         "query_band": spec.pos_query,
     }
-    aligned = {name for name, array in sources.items() if array and array.contiguous and array.lanes % PATCH == 0}
+    aligned = {
+        name
+        for name, array in sources.items()
+        if array and array.contiguous and array.lanes % PATCH == 0
+    }
     half = {"float16": "f16", "bfloat16": "bf16"}[spec.q.dtype]
     return Pipeline(definition, half, aligned, knobs).lower()

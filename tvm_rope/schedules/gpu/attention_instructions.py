@@ -17,7 +17,17 @@ from tvm.tirx.script import builder as T
 
 from ..attention_blocks import Block, find, is_call, keep, map_loads, registers, substitute
 from .attention_storage import (
-    PATCH, WARP, Flags, Fragment, PackedFragment, Place, Shared, Threads, Uniform, list_of, ptx,
+    PATCH,
+    WARP,
+    Flags,
+    Fragment,
+    PackedFragment,
+    Place,
+    Shared,
+    Threads,
+    Uniform,
+    list_of,
+    ptx,
 )
 
 MMA_ROWS = MMA_DEPTH = 16
@@ -25,7 +35,9 @@ ALL_LANES = tirx.const(0xFFFFFFFF, "uint32")
 
 
 class Instructions:
-    def __init__(self, threads: Threads, storage: Mapping[Buffer, Any], warp_rows: int, batch: int) -> None:
+    def __init__(
+        self, threads: Threads, storage: Mapping[Buffer, Any], warp_rows: int, batch: int
+    ) -> None:
         self.threads, self.storage, self.warp_rows, self.batch = threads, storage, warp_rows, batch
 
     def emit(self, block: Block) -> None:
@@ -43,7 +55,9 @@ class Instructions:
         else:
             self.accumulate_product(block, target)
 
-    def evaluate(self, expr: Expr, values: Mapping[Var, Expr | int], place: Place = Place(0)) -> Expr:
+    def evaluate(
+        self, expr: Expr, values: Mapping[Var, Expr | int], place: Place = Place(0)
+    ) -> Expr:
         def read(load: ir.TensorLoad) -> Expr:
             tile = self.storage.get(load.source)
             return load if tile is None else tile.read(place, list(load.indices))
@@ -55,7 +69,9 @@ class Instructions:
             ptx("ex2.approx.ftz.f32", power, call.args[0])
             return power
 
-        return tvm_ffi.structural_map(substitute(expr, values), [(ir.TensorLoad, read), (ir.Call, approximate)])
+        return tvm_ffi.structural_map(
+            substitute(expr, values), [(ir.TensorLoad, read), (ir.Call, approximate)]
+        )
 
     def coordinates(self, place: Place) -> tuple[Expr, Expr]:
         warp, lane = self.threads.warp, self.threads.lane
@@ -68,7 +84,9 @@ class Instructions:
     def elementwise(self, block: Block, expr: Expr, target: Fragment | Shared) -> None:
         rows = range(self.warp_rows // PATCH)
         if isinstance(target, PackedFragment) and isinstance(expr, ir.TensorLoad):
-            self.load_fragment(self.storage[expr.source], target, self.threads.warp * self.warp_rows)
+            self.load_fragment(
+                self.storage[expr.source], target, self.threads.warp * self.warp_rows
+            )
         elif isinstance(target, PackedFragment | Shared):
             for patch, row in product(range(block.shape[1] // PATCH), rows):
                 places = [Place(row, 2 * patch + n) for n in range(2)]
@@ -79,7 +97,9 @@ class Instructions:
                     self.threads.pack(low, high, into=target.word(row, patch))
         else:
             for column, row in product(range(target.columns), rows):
-                target.write(Place(row, column), self.value_at(expr, block.axes, Place(row, column)))
+                target.write(
+                    Place(row, column), self.value_at(expr, block.axes, Place(row, column))
+                )
 
     def reduce_rows(self, block: Block, target: Fragment) -> None:
         """Each lane combines its own columns, and two exchanges join the four lanes of a row."""
@@ -98,7 +118,10 @@ class Instructions:
 
     def vote(self, block: Block, target: Flags) -> None:
         lane = self.threads.lane
-        flags = [keep(self.evaluate(block.value, {block.axes[0]: word * WARP + lane})) for word in range(target.count)]
+        flags = [
+            keep(self.evaluate(block.value, {block.axes[0]: word * WARP + lane}))
+            for word in range(target.count)
+        ]
         for word, flag in enumerate(flags):
             T.buffer_store(target.words, T.cuda.ballot_sync(ALL_LANES, flag), [word])
 
@@ -114,15 +137,21 @@ class Instructions:
                 into = target.word(row + n % 2, patch + n // 2)
                 T.buffer_store(into.source, word, list(into.indices))
 
-    def load_square(self, source: Shared, row: Expr | int, column: int, transposed: bool = False) -> list[Expr]:
+    def load_square(
+        self, source: Shared, row: Expr | int, column: int, transposed: bool = False
+    ) -> list[Expr]:
         """The four patches of a 16 x 16 square, down first and then across."""
         lane = self.threads.lane
-        return self.threads.load_patches(source.offset(row + lane % 16, column + lane // 16 * PATCH), transposed)
+        return self.threads.load_patches(
+            source.offset(row + lane % 16, column + lane // 16 * PATCH), transposed
+        )
 
     def load_strip(self, source: Shared, row: Expr | int, column: int) -> list[Expr]:
         """Four patches side by side."""
         lane = self.threads.lane
-        return self.threads.load_patches(source.offset(row + lane % PATCH, column + lane // PATCH * PATCH))
+        return self.threads.load_patches(
+            source.offset(row + lane % PATCH, column + lane // PATCH * PATCH)
+        )
 
     def mma(self, sums: list[Expr], left: list[Expr], right: list[Expr]) -> None:
         half = self.threads.half
@@ -148,7 +177,9 @@ class Instructions:
             for step in range(block.depth // MMA_DEPTH):
                 operands = [self.left_operand(left, tile, step) for tile in tiles]
                 for patch in range(0, patches, 2):
-                    words = self.load_square(right, step * MMA_DEPTH, patch * PATCH, transposed=True)
+                    words = self.load_square(
+                        right, step * MMA_DEPTH, patch * PATCH, transposed=True
+                    )
                     multiply(operands, patch, words[:2])
                     multiply(operands, patch + 1, words[2:])
             return
@@ -180,7 +211,10 @@ class Instructions:
             self.load_fragment(source, left, first_row)
 
         starts = [
-            substitute(block.term.b.indices[0], dict(zip(block.axes, (first_row + row, first_column), strict=True)))
+            substitute(
+                block.term.b.indices[0],
+                dict(zip(block.axes, (first_row + row, first_column), strict=True)),
+            )
             for row in range(0, warp_rows, MMA_ROWS)
         ]
         leads = [int(threads.simplify(start - starts[0])) for start in starts]
@@ -189,7 +223,11 @@ class Instructions:
 
         def load(batch: range) -> dict[int, list[Expr]]:
             return {
-                strip: [word for channel in range(0, block.depth, 4 * PATCH) for word in self.load_strip(band, starts[0] + strip, channel)]
+                strip: [
+                    word
+                    for channel in range(0, block.depth, 4 * PATCH)
+                    for word in self.load_strip(band, starts[0] + strip, channel)
+                ]
                 for strip in batch
             }
 
@@ -199,7 +237,11 @@ class Instructions:
                 if 0 <= strip - lead < width:
                     sums[strip, tile] = [keep(block.start) for _ in range(4)]
             for step, (strip, tile) in product(range(block.depth // MMA_DEPTH), sums):
-                self.mma(sums[strip, tile], self.left_operand(left, tile, step), loaded[strip][2 * step : 2 * step + 2])
+                self.mma(
+                    sums[strip, tile],
+                    self.left_operand(left, tile, step),
+                    loaded[strip][2 * step : 2 * step + 2],
+                )
             return sums
 
         def store(sums: dict[tuple[int, int], list[Expr]]) -> None:
@@ -231,7 +273,9 @@ class Instructions:
             live, value = value.condition, value.true_value
         load = find(value, ir.TensorLoad)[-1]
         pieces = self.pieces(block, rows)
-        source_rows = [keep(substitute(load.indices[-2], piece).astype("uint32")) for piece in pieces]
+        source_rows = [
+            keep(substitute(load.indices[-2], piece).astype("uint32")) for piece in pieces
+        ]
 
         def start(wanted: Expr) -> None:
             *outer, _, column = (substitute(index, pieces[0]) for index in load.indices)
@@ -241,10 +285,18 @@ class Instructions:
                 needed = tirx.And(wanted, self.evaluate(live, piece))
                 if whole_pieces:
                     size = tirx.Select(needed, 16, 0).astype("uint32")
-                    ptx("cp.async.cg.shared.global", self.threads.address(offset), pointer(row), 16, size)
+                    ptx(
+                        "cp.async.cg.shared.global",
+                        self.threads.address(offset),
+                        pointer(row),
+                        16,
+                        size,
+                    )
                     continue
                 with T.serial(0, PATCH) as n:
-                    bits = tirx.reinterpret("uint16", load.source[(*outer, row.astype("int64"), column + n)])
+                    bits = tirx.reinterpret(
+                        "uint16", load.source[(*outer, row.astype("int64"), column + n)]
+                    )
                     bits = tirx.Select(needed, bits, tirx.const(0, "uint16"))
                     T.buffer_store(self.threads.shared, bits, [offset + n])
 

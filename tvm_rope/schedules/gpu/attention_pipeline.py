@@ -17,13 +17,28 @@ from tvm.tirx.script import builder as T
 from ..attention_blocks import Block, Lowering, blocks_in, registers, shape_of
 from .attention_instructions import Instructions
 from .attention_storage import (
-    WARP, Flags, Fragment, PackedFragment, Padded, Patched, Ring, Shared, Swizzled, Threads, Uniform,
+    WARP,
+    Flags,
+    Fragment,
+    PackedFragment,
+    Padded,
+    Patched,
+    Ring,
+    Shared,
+    Swizzled,
+    Threads,
+    Uniform,
 )
 
 ALWAYS = tirx.const(True)
 BANDS = ("key_band", "query_band")
 SHARED: dict[str, type[Shared]] = {
-    "keys": Swizzled, "values": Swizzled, "key_band": Ring, "query_band": Ring, "c2p": Patched, "p2c": Padded,
+    "keys": Swizzled,
+    "values": Swizzled,
+    "key_band": Ring,
+    "query_band": Ring,
+    "c2p": Patched,
+    "p2c": Padded,
 }
 # These pass through shared memory only before and after the keys, in the space of c2p and p2c.
 STAGED = ("query_rows", "result")
@@ -44,7 +59,9 @@ def shared_layout(shapes: Mapping[str, tuple[int, ...]]) -> tuple[dict[str, int]
 class Pipeline(Lowering):
     """`aligned` names the blocks whose source may be copied 16 bytes at a time."""
 
-    def __init__(self, definition: tirx.PrimFunc, half: str, aligned: set[str], knobs: Mapping[str, int]) -> None:
+    def __init__(
+        self, definition: tirx.PrimFunc, half: str, aligned: set[str], knobs: Mapping[str, int]
+    ) -> None:
         super().__init__(definition)
         self.half, self.aligned, self.knobs = half, aligned, knobs
         self.shapes = {tile.name: shape_of(tile) for tile in self.tiles}
@@ -52,12 +69,18 @@ class Pipeline(Lowering):
 
     def emit_tasks(self) -> None:
         warps = self.knobs["warps"]
-        with T.launch_thread("blockIdx.x", self.task_loop.extent) as task, T.launch_thread("threadIdx.x", warps * WARP) as thread, T.attr(0, "tirx.launch_bounds_min_blocks_per_sm", self.knobs["resident"]):
+        with (
+            T.launch_thread("blockIdx.x", self.task_loop.extent) as task,
+            T.launch_thread("threadIdx.x", warps * WARP) as thread,
+            T.attr(0, "tirx.launch_bounds_min_blocks_per_sm", self.knobs["resident"]),
+        ):
             self.bind(self.task_loop.loop_var, task)
             self.threads = Threads(thread, warps, self.half, self.shared_elements)
             self.origin, self.fetched_tile = registers(1, "int32"), registers(1, "int32")
             storage = {tile: self.place(tile) for tile in self.tiles}
-            self.instructions = Instructions(self.threads, storage, self.shapes["result"][0] // warps, self.knobs["batch"])
+            self.instructions = Instructions(
+                self.threads, storage, self.shapes["result"][0] // warps, self.knobs["batch"]
+            )
             self.emit(self.task.body)
 
     def place(self, tile: Buffer) -> Any:
@@ -78,7 +101,10 @@ class Pipeline(Lowering):
     def emit_loop(self, loop: tirx.For) -> None:
         if "keys" in loop.annotations:
             blocks = blocks_in(loop)
-            self.loop, self.prefetched = loop, [blocks[name] for name in ("keys", *BANDS) if name in blocks]
+            self.loop, self.prefetched = (
+                loop,
+                [blocks[name] for name in ("keys", *BANDS) if name in blocks],
+            )
             T.buffer_store(self.fetched_tile, -1, [0])
         super().emit_loop(loop)
 
@@ -109,7 +135,10 @@ class Pipeline(Lowering):
         with T.If(self.fetched_tile[0] != self.loop.loop_var), T.Then():
             self.threads.barrier()
             T.buffer_store(self.origin, 0, [0])
-            starts = [self.instructions.prepare_fetch(block, block.shape[0], block.name in self.aligned) for block in self.prefetched]
+            starts = [
+                self.instructions.prepare_fetch(block, block.shape[0], block.name in self.aligned)
+                for block in self.prefetched
+            ]
             for start in starts:
                 start(ALWAYS)
         self.threads.barrier()
@@ -118,7 +147,9 @@ class Pipeline(Lowering):
         """The next tile's bands are this tile's, moved down by one tile of keys."""
         tile, keys = self.loop.loop_var, scores.shape[1]
         starts = [
-            self.instructions.prepare_fetch(block.at({tile: tile + 1}), keys, block.name in self.aligned)
+            self.instructions.prepare_fetch(
+                block.at({tile: tile + 1}), keys, block.name in self.aligned
+            )
             for block in self.prefetched
         ]
         self.instructions.emit(scores)

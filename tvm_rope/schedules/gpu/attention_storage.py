@@ -35,7 +35,9 @@ class Threads:
         self.warp, self.lane = thread // WARP, thread % WARP
         self.analyzer = sym.Analyzer()
         self.analyzer.bind(thread, ir.Range(0, self.count))
-        self.shared = T.alloc_buffer((shared_elements,), "uint16", scope="shared.dyn", align=128, layout=None)
+        self.shared = T.alloc_buffer(
+            (shared_elements,), "uint16", scope="shared.dyn", align=128, layout=None
+        )
         size = tirx.const(2 * shared_elements, "int64")
         T.add_to_parent(tirx.AttrStmt(0, "tirx.dyn_smem_bytes", size, tirx.Evaluate(0)))
         self.window = keep(T.cuda.cvta_generic_to_shared(tirx.address_of(self.shared[0])))
@@ -199,7 +201,9 @@ class Patched(Shared):
 
     def offset(self, row: Expr, column: Expr) -> Expr:
         patch = row // PATCH * (self.columns // PATCH) + column // PATCH
-        return self.threads.simplify(self.start + (patch * PATCH + row % PATCH) * PATCH + column % PATCH)
+        return self.threads.simplify(
+            self.start + (patch * PATCH + row % PATCH) * PATCH + column % PATCH
+        )
 
 
 class Padded(Shared):

@@ -6,10 +6,11 @@ first, so that the dependent chain from position to angle hides behind them.
 
 import math
 
-from tvm import s_tir
+from tvm import s_tir, tirx
 
 from ...spec import ITEMSIZE, ArraySpec, Knobs, Regimes
 from ...spec.rope import RopeSpec
+from ...te.rope import define
 from .. import Hardware, largest_divisor
 from ..rope_blocks import (
     Loop,
@@ -41,7 +42,13 @@ def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
     }
 
 
-def apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> None:
+def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
+    sch = s_tir.Schedule(define(spec, hardware.machine))
+    _apply(sch, spec, hardware, knobs)
+    return sch.mod["main"]
+
+
+def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> None:
     def lanes_of(*arrays: ArraySpec | None) -> int:
         """The widest access that all of `arrays` allow at the start of every run of pairs."""
         present = [array for array in arrays if array]

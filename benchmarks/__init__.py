@@ -1,0 +1,1 @@
+"""Speed, through the public API. Each module is a command: `python -m benchmarks.rope --help`."""

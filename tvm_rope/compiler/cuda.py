@@ -1,0 +1,67 @@
+"""NVIDIA code: TVM's CUDA source, compiled to a cubin by NVRTC."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tvm import tirx
+from tvm.target import Target
+
+from ..spec.kernel import Launch
+from .entry import Driver
+from .lowering import generate_device_code, lower_for_gpu
+
+DRIVER = Driver(2, "cuLaunchKernel", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+_SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
+_INSTALL = "compiling for cuda needs NVRTC and the CUDA headers: install tvm_rope's cuda extra"
+
+
+def generate(
+    functions: Mapping[str, tirx.PrimFunc], aliases: Mapping[str, str], arch: str
+) -> tuple[bytes, list[list[Launch]]]:
+    source, launches = cuda_source(functions, aliases, arch)
+    return _compile(source, arch), launches
+
+
+def cuda_source(
+    functions: Mapping[str, tirx.PrimFunc], aliases: Mapping[str, str], arch: str
+) -> tuple[str, list[list[Launch]]]:
+    target = Target({"kind": "cuda", "arch": arch})
+    module, launches = lower_for_gpu(functions, aliases, target)
+    # TVM would compile with fast-math, which flushes denormals and loosens division.
+    before, os.environ[_SOURCE_ONLY] = os.environ.get(_SOURCE_ONLY, "0"), "1"
+    try:
+        return generate_device_code(module, target).inspect_source(), launches
+    finally:
+        os.environ[_SOURCE_ONLY] = before
+
+
+def _compile(source: str, arch: str) -> bytes:
+    try:
+        from cuda import pathfinder
+        from cuda.bindings import nvrtc
+
+        pathfinder.load_nvidia_dynamic_lib("nvrtc")
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(_INSTALL) from error
+    headers = [pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl")]
+    if None in headers:
+        raise RuntimeError(_INSTALL)
+
+    def checked(status: Any, *results: Any) -> Any:
+        if status:
+            raise RuntimeError(f"NVRTC failed with {status.name}")
+        return results[0] if results else None
+
+    program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, None, None))
+    try:
+        options = [f"--gpu-architecture={arch}".encode(), *(f"-I{it}".encode() for it in headers)]
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            log = bytearray(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
+            checked(*nvrtc.nvrtcGetProgramLog(program, log))
+            raise RuntimeError(f"NVRTC could not compile for {arch}: {log[:-1].decode()}")
+        cubin = bytearray(checked(*nvrtc.nvrtcGetCUBINSize(program)))
+        checked(*nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,103 @@
+"""TVM's lowering passes, stopped before they wrap a function in TVM's own calling convention."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.target import Target
+from tvm.tirx.build import codegen_build
+
+from ..spec.kernel import OPERATIONS, POINTER, Formula, Launch
+
+_PIPELINE, _finish_host, _finish_device = tirx.get_tir_pipeline("s_tir")
+_SKIPPED = [
+    "tirx.MakePackedAPI",
+    # The definitions convert these types themselves where the machine cannot.
+    "tirx.BF16ComputeLegalize",
+    "tirx.BF16StorageLegalize",
+    "tirx.FP8ComputeLegalize",
+    "tirx.FP8StorageLegalize",
+]
+_DEVICE_KERNEL = 2  # TVM's calling convention for a function that is launched
+
+
+def collect(node: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kind, found.append))
+    return found
+
+
+def lower(
+    name: str, function: tirx.PrimFunc, aliases: Mapping[str, str], target: Target
+) -> tvm.IRModule:
+    function = _share_arrays(function, aliases).with_attr("global_symbol", name)
+    module = tirx.transform.BindTarget(target.with_host("llvm"))(tvm.IRModule({name: function}))
+    # LLVM and NVRTC find common subexpressions faster, and TVM's pass hides vector alignment.
+    with tvm.transform.PassContext(config={"tirx.disable_cse_tir": True}, disabled_pass=_SKIPPED):
+        return _PIPELINE(module)
+
+
+def lower_for_gpu(
+    functions: Mapping[str, tirx.PrimFunc], aliases: Mapping[str, str], target: Target
+) -> tuple[tvm.IRModule, list[list[Launch]]]:
+    """The device functions of all `functions`, and how each of those launches them."""
+    kernels, launches = {}, []
+    for name, function in functions.items():
+        module = lower(name, function, aliases, target)
+        noalias = function.attrs.get("tirx.noalias", False)
+        for symbol, kernel in module.functions.items():
+            if kernel.attrs.get("calling_conv") == _DEVICE_KERNEL:
+                # TVM marks every kernel's pointers as unaliased, whatever the definition says.
+                kernels[symbol.name_hint] = kernel.with_attr("tirx.noalias", noalias)
+        launches.append(_launches(module[name], kernels))
+    return tvm.IRModule(kernels), launches
+
+
+def generate_device_code(module: tvm.IRModule, target: Target) -> Any:
+    return codegen_build(_finish_device()(module), target)
+
+
+def generate_host_code(module: tvm.IRModule, target: Target) -> Any:
+    return codegen_build(_finish_host()(tirx.transform.BindTarget(target)(module)), target)
+
+
+def _share_arrays(function: tirx.PrimFunc, aliases: Mapping[str, str]) -> tirx.PrimFunc:
+    """A schedule needs distinct inputs and outputs, so they become one array only afterwards."""
+    if not aliases:
+        return function
+    by_name = {parameter.name: parameter for parameter in function.params}
+    same = {by_name[output]: by_name[source] for output, source in aliases.items()}
+    body = tvm_ffi.structural_map(function.body, (tirx.Var, lambda var: same.get(var, var)))
+    parameters = [parameter for parameter in function.params if parameter.name not in aliases]
+    return tirx.PrimFunc(parameters, body, attrs=function.attrs)
+
+
+def _launches(host: tirx.PrimFunc, kernels: Mapping[str, tirx.PrimFunc]) -> list[Launch]:
+    bound = {bind.var: bind.value for bind in collect(host.body, tirx.Bind)}
+
+    def formula(value: Any) -> Formula:
+        kind = type(value).__name__
+        if kind in OPERATIONS:
+            return [kind, formula(value.a), formula(value.b)]
+        if kind == "Var":
+            return formula(bound[value]) if value in bound else value.name
+        return formula(value.value) if kind == "Cast" else value.value
+
+    launches = []
+    for call in collect(host.body, tvm.ir.Call):
+        if call.op.name != "tirx.call_ffi_kernel":
+            continue
+        name, *values = call.args
+        kernel = kernels[name.value]
+        arguments = [
+            (str(parameter.ty), formula(value))
+            if isinstance(parameter.ty, tvm.ir.PrimType)
+            else (POINTER, parameter.name.removesuffix("_ptr"))
+            for parameter, value in zip(kernel.params, values, strict=False)
+        ]
+        tags = map(str, kernel.attrs["tirx.kernel_launch_params"])
+        extents = dict(zip(tags, map(formula, values[len(arguments) :]), strict=True))
+        launches.append(Launch(name.value, arguments, extents))
+    return launches

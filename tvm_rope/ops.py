@@ -1,0 +1,110 @@
+"""`build`, and the operators that it returns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .angles import Angles, Table
+from .frequencies import Frequencies
+from .fused import KVCache, RMSNorm
+from .plans import one_of, rope_call
+from .positions import Grid, Positions
+from .runtime.cache import cached_kernel
+from .runtime.executor import Executor
+from .runtime.launcher import TARGETS, launcher_for
+from .spec.plan import Array
+
+AngleSource = Frequencies | Table | Angles
+# These keys of a TVM target describe the device, which is asked directly.
+_DESCRIPTIVE_KEYS = {"tag", "keys", "host", "mtriple", "num-cores", "thread_warp_size"}
+_DESCRIPTIVE_KEYS |= {"max_num_threads", "max_threads_per_block", "max_shared_memory_per_block"}
+_DESCRIPTIVE_KEYS |= {"registers_per_block", "l2_cache_size_bytes"}
+
+
+class Ops:
+    """The operators for one target. Each kernel is compiled, or read from disk, on first use."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+
+    @property
+    def target(self) -> str | None:
+        return self._executor.target
+
+    def rope(
+        self,
+        q: Array,
+        k: Array | None,
+        angles: AngleSource | tuple[AngleSource, AngleSource],
+        positions: int | Array | Positions | Grid = 0,
+        *,
+        layout: str = "thd",
+        style: str = "neox",
+        nope_first: bool = False,
+        adjoint: bool = False,
+        inplace: bool = False,
+        out: tuple[Array, Array | None] | None = None,
+        norm: RMSNorm | None = None,
+        kv_cache: KVCache | None = None,
+    ) -> tuple[Array, Array]:
+        """Rotates `q` and `k` in one launch, and returns the pair. `k` may be None.
+
+        Args:
+            angles: where the rotations come from; a pair `(for_rows, for_columns)` with a `Grid`.
+            positions: an offset to each token's index in its sequence, an int32 or int64 array
+                with each token's position, `Positions` or a `Grid`.
+            layout: "thd", "bshd", "bhsd" or "sbhd": tokens, batch, sequence, heads and channels.
+            style: "neox" pairs channel j with j + R/2; "gptj" pairs 2j with 2j + 1.
+            nope_first: rotate the last R channels of each head instead of the first R.
+            adjoint: apply the transpose, which is the backward pass.
+            inplace: overwrite `q` and `k`.
+            out: arrays that receive the results.
+            norm: normalise each head first.
+            kv_cache: also store the rotated `k`, and v, in a cache.
+        """
+        options, arrays, offset = rope_call.flatten(
+            q,
+            k,
+            angles,
+            positions,
+            layout,
+            style,
+            nope_first,
+            adjoint,
+            inplace,
+            out,
+            norm,
+            kv_cache,
+        )
+        return self._executor.call("rope", options, arrays, offset)
+
+
+def build(target: str | Mapping[str, Any]) -> Ops:
+    """The operators for "cuda", "rocm", "vulkan" or "llvm", or for a TVM target dict.
+
+    Raises RuntimeError, saying what to install, if the target cannot run on this machine.
+    """
+    kind, arch = parse_target(target)
+    launcher = launcher_for(kind)
+    if kind == "llvm":
+        launcher.arch((launcher.device_types[0], 0), arch)
+    return Ops(Executor(kind, cached_kernel, arch))
+
+
+def parse_target(target: str | Mapping[str, Any]) -> tuple[str, str | None]:
+    """The kind of target, and any architecture that it names."""
+    if not isinstance(target, str | Mapping):
+        raise TypeError(
+            f"target is a {type(target).__name__}; expected a name or a TVM target dict"
+        )
+    fields = {"kind": target} if isinstance(target, str) else dict(target)
+    kind = fields.pop("kind", None)
+    if kind not in TARGETS:
+        raise ValueError(f"target is {target!r}; expected {one_of(map(repr, TARGETS))}")
+    arch_key = "arch" if kind == "cuda" else "mcpu"
+    arch = fields.pop(arch_key, None)
+    if unknown := sorted(fields.keys() - _DESCRIPTIVE_KEYS):
+        raise ValueError(f"target has {unknown}; only 'kind' and {arch_key!r} choose the code")
+    return kind, arch
+
+
+by_device = Ops(Executor(None, cached_kernel))

@@ -1,0 +1,1 @@
+"""Runs plans: arrays and DLPack, the kernel cache, and one launcher per target."""

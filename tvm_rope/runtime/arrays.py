@@ -1,0 +1,125 @@
+"""The two kinds of array that kernels run on, PyTorch's and NumPy's, and how others are borrowed."""
+
+import functools
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from ..spec.plan import CPU, Array, ArrayInfo
+
+torch: Any = import_module("torch") if find_spec("torch") else None
+Tensor: Any = torch.Tensor if torch else type("NoTensor", (), {})
+Parameter: Any = torch.nn.Parameter if torch else Tensor
+MAX_ALIGNMENT = 16
+_DLPACK_CPU = 1
+
+
+def export_numpy(array: np.ndarray) -> tvm_ffi.Tensor:
+    if array.dtype.kind == "V":  # DLPack does not know the types of ml_dtypes, but only bits pass
+        array = array.view(f"u{array.itemsize}")
+    # Only versioned DLPack can describe a read-only array.
+    return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+
+
+def describe(label: str, array: Array, address: int, alignment: int) -> ArrayInfo:
+    """`alignment` is the most that the target can make use of."""
+    if isinstance(array, Tensor):
+        device = array.device
+        shape, strides, dtype = (
+            tuple(array.shape),
+            array.stride(),
+            str(array.dtype)[len("torch.") :],
+        )
+        place, writable = (device.type, device.index or 0), True
+        if array.is_neg():
+            raise ValueError(f"{label} is a lazily negated view; call resolve_neg() on it")
+    else:
+        shape, dtype, place = array.shape, _dtype_name(array.dtype), CPU
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        writable = array.flags.writeable
+    if address % array.itemsize:
+        raise ValueError(f"{label} starts at an address that is not a multiple of its element size")
+    address |= alignment
+    return ArrayInfo(shape, strides, dtype, place, address & -address, writable)
+
+
+@functools.lru_cache(maxsize=64)
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return str(dtype)
+
+
+def allocator(info: ArrayInfo, like: Array) -> Callable[[Array], Array]:
+    """A function that allocates `info` in the framework, and on the device, of its argument."""
+    shape, strides = info.shape, info.strides
+    if isinstance(like, Tensor):
+        dtype, new = getattr(torch, info.dtype), Tensor.new_empty_strided
+        if dtype == like.dtype:
+            return lambda beside: new(beside, shape, strides)
+        return lambda beside: new(beside, shape, strides, dtype=dtype)
+    dtype, byte_strides = np.dtype(info.dtype), [stride * info.itemsize for stride in strides]
+    return lambda _: np.ndarray(shape, dtype, strides=byte_strides if info.size else None)
+
+
+def borrow(label: str, array: Array) -> Array:
+    """The same memory as a plain tensor or NumPy array."""
+    if isinstance(array, Tensor):
+        return array
+    if isinstance(array, np.ndarray):
+        return np.asarray(array)
+    if not hasattr(array, "__dlpack__"):
+        raise TypeError(
+            f"{label} is a {type(array).__name__}; expected a PyTorch tensor, a NumPy array "
+            "or another array with __dlpack__"
+        )
+    if array.__dlpack_device__()[0] != _DLPACK_CPU:
+        if not torch:
+            raise TypeError(f"{label} is on a GPU; install PyTorch, which manages its memory here")
+        return torch.from_dlpack(array)
+    # NumPy keeps an array read-only, but takes no bfloat16.
+    is_bfloat16 = "bfloat16" in str(getattr(array, "dtype", ""))
+    return (torch if is_bfloat16 and torch else np).from_dlpack(array)
+
+
+def hand_back(array: Array, like: Array) -> Array:
+    """`array` in the framework of `like`, whose stream then waits for it."""
+    if isinstance(like, Tensor | np.ndarray):
+        return array
+    if hasattr(like, "__array_namespace__"):
+        return like.__array_namespace__().from_dlpack(array)
+    package = sys.modules[type(like).__module__.partition(".")[0]]
+    return package.from_dlpack(array) if hasattr(package, "from_dlpack") else array
+
+
+def place_beside(array: np.ndarray, like: Array | None) -> Array:
+    """A copy or view of `array` in the framework, and on the device, of `like`."""
+    if like is None:
+        return array
+    beside = borrow("like", like)
+    placed = torch.from_numpy(array).to(beside.device) if isinstance(beside, Tensor) else array
+    return hand_back(placed, like)
+
+
+if torch:
+    _is_compiling = torch.compiler.is_dynamo_compiling
+    _dispatch_modes = torch._C._len_torch_dispatch_stack
+    _is_transforming = torch._C._are_functorch_transforms_active
+    _is_tracing = torch._C._is_tracing
+    _forward_ad = torch.autograd.forward_ad
+
+    def torch_is_watching() -> Any:
+        """Whether a compiler, a transform or a mode has to see each operator that runs."""
+        return (
+            _is_compiling()
+            or _dispatch_modes()
+            or _is_transforming()
+            or _is_tracing()
+            or _forward_ad._current_level >= 0
+        )
+
+else:
+    torch_is_watching = bool

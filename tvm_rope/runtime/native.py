@@ -1,0 +1,86 @@
+"""Loads compiled libraries, and prepares the blocks that their entry reads (see `spec.entry`)."""
+
+import ctypes
+import functools
+import itertools
+import os
+import struct
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tvm_ffi
+
+from ..spec.entry import HEADER
+from ..spec.kernel import POINTER, Launch, evaluate
+from ..spec.plan import Plan
+from .launcher import Run
+
+_OFFSET_INDEX, _FIRST_ARRAY_INDEX = 1, 2
+_FLOAT_FORMATS = {"float32": "<f4x", "float64": "<d"}
+_loaded = itertools.count()
+
+
+@functools.cache
+def library(code: bytes) -> ctypes.CDLL:
+    """Loads from memory, so that what runs is what was verified, and no folder has to allow it."""
+    with open(os.memfd_create("tvm_rope"), "wb") as file:
+        file.write(code)
+        file.flush()
+        # The loader knows libraries by path and descriptors get reused: spell each path anew.
+        padding = f"{next(_loaded):b}".replace("0", "/").replace("1", "./")
+        return ctypes.CDLL(f"/proc/self/fd/{padding}{file.fileno()}")
+
+
+def symbol_address(code: bytes, name: str) -> int:
+    return ctypes.c_void_p.from_buffer(library(code)[name]).value or 0
+
+
+@functools.cache
+def entry_point(code: bytes, name: str) -> Any:
+    return tvm_ffi.Function.__from_extern_c__(symbol_address(code, name))
+
+
+def bind_launch(
+    entry: Any,
+    launch: Launch,
+    header: Mapping[str, int],
+    plan: Plan,
+    names: Sequence[str],
+    constants: Mapping[str, int],
+) -> Run:
+    """`constants` are the addresses of the plan's constants on the device."""
+    block = array("q", [len(launch.arguments), *(header.get(field, 0) for field in HEADER[1:])])
+    for kind, value in launch.arguments:
+        if kind == POINTER and value in constants:
+            block.extend((constants[value], 0))
+        elif kind == POINTER:
+            block.extend((0, _FIRST_ARRAY_INDEX + names.index(value)))
+        elif value == "offset":
+            block.extend((0, _OFFSET_INDEX))
+        else:
+            block.extend((_word(kind, evaluate(value, plan.scalars)), 0))
+    run: Any = functools.partial(entry, block.buffer_info()[0])
+    run.keeps_alive = block, plan.constants
+    return run  # type: ignore[no-any-return]
+
+
+def in_sequence(runs: Sequence[Run]) -> Run:
+    def run_all(*arguments: Any) -> int:
+        for run in runs:
+            if status := run(*arguments):
+                return status
+        return 0
+
+    return runs[0] if len(runs) == 1 else run_all
+
+
+def _word(dtype: str, value: Any) -> int:
+    if dtype not in _FLOAT_FORMATS:
+        return int(value)
+    try:
+        return int.from_bytes(struct.pack(_FLOAT_FORMATS[dtype], value), "little", signed=True)
+    except OverflowError:
+        raise ValueError(
+            f"{value} is too large for {dtype}, in which the kernel computes"
+        ) from None
