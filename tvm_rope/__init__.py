@@ -16,8 +16,12 @@ __all__ = [
     "RMSNorm",
     "Table",
     "build",
+    "disentangled_attention",
+    "disentangled_scores",
     "rope",
 ]
 
 rope = by_device.rope
+disentangled_scores = by_device.disentangled_scores
+disentangled_attention = by_device.disentangled_attention
 del by_device

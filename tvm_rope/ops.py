@@ -1,6 +1,6 @@
 """`build`, and the operators that it returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .angles import Angles, Table
@@ -11,7 +11,7 @@ from .positions import Grid, Positions
 from .runtime.cache import cached_kernel
 from .runtime.executor import Executor
 from .runtime.launcher import TARGETS, launcher_for
-from .spec.plan import Array
+from .spec.plan import Array, Arrays
 
 AngleSource = Frequencies | Table | Angles
 # These keys of a TVM target describe the device, which is asked directly.
@@ -76,6 +76,75 @@ class Ops:
             kv_cache,
         )
         return self._executor.call("rope", options, arrays, offset)
+
+    def disentangled_scores(
+        self,
+        c2c: Array,
+        c2p: Array | None,
+        p2c: Array | None,
+        *,
+        scale: float,
+        max_distance: int | None,
+        int8_scales: Sequence[float | None] | None = None,
+        out: Array | None = None,
+    ) -> Array:
+        """`scale * (c2c[i, j] + c2p[i, slot(i - j)] + p2c[j, slot(i - j)])` in one launch.
+
+        Args:
+            c2c: `[..., S, S]`. `c2p` and `p2c` are `[..., S, 2 * span]`, or None.
+            max_distance: None for clamped distances (DeBERTa v1), else where log buckets end.
+            int8_scales: for int8 arrays, what one unit is worth in (c2c, c2p, p2c, out).
+            out: the array that receives the result; it may be `c2c`.
+        """
+        arrays = {"c2c": c2c, **_present(c2p=c2p, p2c=p2c, out=out)}
+        units = tuple(int8_scales) if isinstance(int8_scales, list) else int8_scales
+        return self._executor.call("scores", (scale, max_distance, units), arrays)[0]
+
+    def disentangled_attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        pos_key: Array | None,
+        pos_query: Array | None,
+        *,
+        scale: float,
+        max_distance: int | None,
+        mask: Array | None = None,
+        dropout: float = 0.0,
+    ) -> Array:
+        """DeBERTa's attention, without ever storing an S x S matrix.
+
+        With gradients or dropout it composes `disentangled_scores` with PyTorch's operators.
+
+        Args:
+            q: `[B, H, S, D]`, like `k` and `v`.
+            pos_key: `[H, 2 * span, D]` like `pos_query`; either may be None.
+            max_distance: None for clamped distances (DeBERTa v1), else where log buckets end.
+            mask: `[B, S]`, zero at padding.
+        """
+        arrays = {
+            "q": q,
+            "k": k,
+            "v": v,
+            **_present(pos_key=pos_key, pos_query=pos_query, mask=mask),
+        }
+        options = (scale, max_distance, dropout)
+        call = self._executor.through_torch if dropout else self._executor.call
+        return call("attention", options, arrays, 0)[0]
+
+    def array(self, values: Array) -> Array:
+        """A copy of `values` that stays on the vulkan target's device between calls."""
+        if self.target != "vulkan":
+            raise ValueError(
+                f"array() is for the vulkan target; {self.target} uses arrays in place"
+            )
+        device: Any = launcher_for(self.target)
+        return device.array(values)
+
+
+def _present(**arrays: Array | None) -> Arrays:
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 def build(target: str | Mapping[str, Any]) -> Ops:

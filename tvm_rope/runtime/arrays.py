@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
@@ -19,6 +20,20 @@ MAX_ALIGNMENT = 16
 _DLPACK_CPU = 1
 
 
+class Resident(ABC):
+    """An array in memory that only its launcher can reach."""
+
+    info: ArrayInfo
+    address: int
+    """Stands for an address: arrays that share memory are as far apart here as they are there."""
+
+    @abstractmethod
+    def new_empty(self, info: ArrayInfo) -> "Resident": ...
+
+    @abstractmethod
+    def new_copy(self, values: np.ndarray) -> "Resident": ...
+
+
 def export_numpy(array: np.ndarray) -> tvm_ffi.Tensor:
     if array.dtype.kind == "V":  # DLPack does not know the types of ml_dtypes, but only bits pass
         array = array.view(f"u{array.itemsize}")
@@ -28,6 +43,8 @@ def export_numpy(array: np.ndarray) -> tvm_ffi.Tensor:
 
 def describe(label: str, array: Array, address: int, alignment: int) -> ArrayInfo:
     """`alignment` is the most that the target can make use of."""
+    if isinstance(array, Resident):
+        return array.info
     if isinstance(array, Tensor):
         device = array.device
         shape, strides, dtype = (
@@ -56,6 +73,8 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 def allocator(info: ArrayInfo, like: Array) -> Callable[[Array], Array]:
     """A function that allocates `info` in the framework, and on the device, of its argument."""
     shape, strides = info.shape, info.strides
+    if isinstance(like, Resident):
+        return lambda beside: beside.new_empty(info)
     if isinstance(like, Tensor):
         dtype, new = getattr(torch, info.dtype), Tensor.new_empty_strided
         if dtype == like.dtype:
@@ -67,7 +86,7 @@ def allocator(info: ArrayInfo, like: Array) -> Callable[[Array], Array]:
 
 def borrow(label: str, array: Array) -> Array:
     """The same memory as a plain tensor or NumPy array."""
-    if isinstance(array, Tensor):
+    if isinstance(array, Tensor | Resident):
         return array
     if isinstance(array, np.ndarray):
         return np.asarray(array)
@@ -87,7 +106,7 @@ def borrow(label: str, array: Array) -> Array:
 
 def hand_back(array: Array, like: Array) -> Array:
     """`array` in the framework of `like`, whose stream then waits for it."""
-    if isinstance(like, Tensor | np.ndarray):
+    if isinstance(like, Tensor | np.ndarray | Resident):
         return array
     if hasattr(like, "__array_namespace__"):
         return like.__array_namespace__().from_dlpack(array)
@@ -100,6 +119,8 @@ def place_beside(array: np.ndarray, like: Array | None) -> Array:
     if like is None:
         return array
     beside = borrow("like", like)
+    if isinstance(beside, Resident):
+        return beside.new_copy(array)
     placed = torch.from_numpy(array).to(beside.device) if isinstance(beside, Tensor) else array
     return hand_back(placed, like)
 

@@ -13,6 +13,7 @@ from ..spec.plan import Array, Arrays, Device, Options, Plan
 from .arrays import (
     MAX_ALIGNMENT,
     Parameter,
+    Resident,
     Tensor,
     allocator,
     borrow,
@@ -57,7 +58,7 @@ class Executor:
     ) -> tuple[Any, ...]:
         """The plan's results. `direct` launches even where PyTorch would have to see the call."""
         if not direct and torch_is_watching() and any(map(_is_tensor, arrays.values())):
-            return self._through_torch(operator, options, arrays, offset)
+            return self.through_torch(operator, options, arrays, offset)
         signature: list[Any] = [operator, options, *arrays]
         addresses, exported = [], []
         try:
@@ -80,6 +81,9 @@ class Executor:
                     array = export_numpy(array)
                     address = array.data_ptr()
                     signature.append(address & _LOW_BITS)
+                elif isinstance(array, Resident):
+                    signature.append(array.info)
+                    address = array.address
                 else:
                     break
                 addresses.append(address)
@@ -156,9 +160,9 @@ class Executor:
         self, operator: str, options: Options, arrays: Arrays, offset: int, direct: bool
     ) -> tuple[Any, ...]:
         """Runs a call with gradients, tensor subclasses or another framework's arrays."""
-        if all(type(array) is _ndarray or _is_tensor(array) for array in arrays.values()):
+        if all(type(it) is _ndarray or isinstance(it, Tensor | Resident) for it in arrays.values()):
             if not direct:
-                return self._through_torch(operator, options, arrays, offset)
+                return self.through_torch(operator, options, arrays, offset)
             kinds = ", ".join(sorted({type(array).__name__ for array in arrays.values()}))
             raise TypeError(f"kernels run on plain tensors and NumPy arrays, but got {kinds}")
         borrowed = {name: borrow(name, array) for name, array in arrays.items()}
@@ -168,7 +172,7 @@ class Executor:
         handed = [None if it is None else hand_back(it, given.get(id(it), like)) for it in results]
         return tuple(given.get(id(it), back) for it, back in zip(results, handed, strict=True))
 
-    def _through_torch(
+    def through_torch(
         self, operator: str, options: Options, arrays: Arrays, offset: int
     ) -> tuple[Any, ...]:
         from .. import torch_ops
@@ -188,6 +192,8 @@ def _planner(operator: str) -> Any:
 def _default_target(name: str, device: Device) -> str:
     if device[0] == "cuda":
         return "rocm" if torch.version.hip else "cuda"
+    if device[0] == "vulkan":
+        return "vulkan"
     if device[0] != "cpu":
         raise ValueError(f"{name} is on {_spell(device)}; expected the CPU or a CUDA or ROCm GPU")
     return "llvm"
