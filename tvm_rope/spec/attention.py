@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from . import ArraySpec, Spec
 
 HEAD_DIMS = (32, 64, 128)
+TABLES = ("pos_key", "pos_query")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from ...spec import Knobs, Regimes
 from ...spec.attention import AttentionSpec
 from ...te.attention import define
 from ...te.attention_tiles import Tiling
-from ...te.builder import Machine
 from .. import Hardware
 from .attention_vectors import Vectors
 
@@ -17,7 +16,7 @@ def defaults(spec: AttentionSpec, hardware: Hardware) -> Regimes:
     return {0: {"queries": 128, "keys": 128, "vectors": 2, "rows": rows}}
 
 
-def lower(spec: AttentionSpec, machine: Machine, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
+def lower(spec: AttentionSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     lanes = hardware.vector_bytes // 4
     tiling = Tiling(knobs["queries"], knobs["keys"], group=knobs["vectors"] * lanes)
-    return Vectors(define(spec, machine, tiling), lanes, knobs["vectors"], knobs["rows"]).lower()
+    return Vectors(define(spec, hardware.machine, tiling), lanes, knobs["vectors"], knobs["rows"]).lower()

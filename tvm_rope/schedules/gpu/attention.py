@@ -8,7 +8,6 @@ from ...spec import Knobs, Regimes
 from ...spec.attention import AttentionSpec
 from ...te.attention import define
 from ...te.attention_tiles import Tiling
-from ...te.builder import Machine
 from .. import Hardware
 from .attention_instructions import MMA_ROWS
 from .attention_pipeline import Pipeline
@@ -19,10 +18,10 @@ def defaults(spec: AttentionSpec, hardware: Hardware) -> Regimes:
     return {0: {"warps": 4, "warp_rows": 32, "keys": 64, "batch": 2, "resident": 2}}
 
 
-def lower(spec: AttentionSpec, machine: Machine, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
+def lower(spec: AttentionSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     tiling = Tiling(knobs["warps"] * knobs["warp_rows"], knobs["keys"], MMA_ROWS)
     # Tensor cores take bits, so TVM need not know bfloat16.
-    definition = define(spec, replace(machine, native_bfloat16=False), tiling)
+    definition = define(spec, replace(hardware.machine, native_bfloat16=False), tiling)
     sources = {
         "query_rows": spec.q,
         "keys": spec.k,
