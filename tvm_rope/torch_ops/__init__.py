@@ -2,8 +2,21 @@
 
 from typing import Any
 
+from ..runtime.executor import Executor
 from ..spec.plan import Arrays, Options
+from . import rope
 
 
-def call(executor: Any, operator: str, options: Options, arrays: Arrays, offset: int) -> Any:
-    raise ValueError(f"{operator} cannot be differentiated or traced")
+def call(
+    executor: Executor, operator: str, options: Options, arrays: Arrays, offset: int
+) -> tuple[Any, ...]:
+    # Dynamo follows an import statement, but not `import_module`.
+    if operator == "rope":
+        return rope.call(executor, options, arrays, offset)
+    if operator == "attention":
+        from . import attention
+
+        return attention.call(executor, options, arrays, offset)
+    from . import scores
+
+    return scores.call(executor, options, arrays, offset)

@@ -1,0 +1,234 @@
+"""`Operator`: makes a planner's kernel a PyTorch operator, with its derivatives.
+
+Eager calls on plain tensors skip the dispatcher. All others go through `tvm_rope::<name>`, which
+returns new tensors, or `tvm_rope::<name>_`, which writes into given ones.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from importlib import import_module
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+from ..runtime.arrays import MAX_ALIGNMENT, Parameter, describe, torch_is_watching
+from ..runtime.executor import Executor
+from ..spec.plan import Arrays, Options
+from .signature import decode, encode
+from .tensors import as_tensors, is_recorded, without_subclasses
+
+Tensors = Sequence[Tensor]
+
+_LIBRARY = torch.library.Library("tvm_rope", "FRAGMENT")
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+# The key sets of calls that nothing but the kernel itself has yet to see.
+_ONLY_BACKEND = {
+    (DispatchKeySet(backend) | DispatchKeySet(autograd) | views).raw_repr()
+    for backend, autograd in (
+        (DispatchKey.CPU, DispatchKey.AutogradCPU),
+        (DispatchKey.CUDA, DispatchKey.AutogradCUDA),
+    )
+    for views in (DispatchKeySet(backend), DispatchKeySet(DispatchKey.ADInplaceOrView))
+}
+
+
+class Call(NamedTuple):
+    """What a derivative knows of the forward call. `arrays` holds only those that were saved."""
+
+    executor: Executor
+    options: Options
+    arrays: Arrays
+    offset: int
+
+
+class Operator:
+    """Subclass it, and create one instance. `name` is that of a module in `plans`."""
+
+    name: ClassVar[str]
+    constants: ClassVar[Collection[str]] = ()
+    """Arrays that have no derivative: one that asks for it is refused."""
+
+    def empty_results(self, options: Options, arrays: Arrays) -> Tensors:
+        """Tensors with the shapes and strides of the plan's results. Sizes may be symbols."""
+        raise NotImplementedError
+
+    def saved(self, options: Options, arrays: Arrays) -> Arrays:
+        """The arrays that the derivatives read."""
+        return {}
+
+    def backward(self, call: Call, gradients: Tensors, needed: Sequence[str]) -> Arrays:
+        """The gradients of the arrays named in `needed`, from one gradient per result."""
+        raise NotImplementedError(f"tvm_rope::{self.name} has no derivative")
+
+    def tangents(self, call: Call, tangents: Arrays) -> Tensors:
+        """Forward mode: the tangent of each result, from those of the floating-point arrays."""
+        raise NotImplementedError(f"tvm_rope::{self.name} has no forward-mode derivative")
+
+    def __init__(self) -> None:
+        arguments = "str signature, SymInt[] integers, Tensor[] read"
+        self._functional = self._define(self.name, f"({arguments}) -> Tensor[]")
+        self._writing = self._define(f"{self.name}_", f"({arguments}, Tensor(a!)[] written) -> ()")
+
+    def __call__(
+        self, executor: Executor, options: Options, arrays: Arrays, offset: int = 0
+    ) -> tuple[Tensor, ...]:
+        """The plan's results that are not None, for a call that writes to none of `arrays`."""
+        if not torch_is_watching():
+            for array in arrays.values():
+                if (type(array) is not Tensor and type(array) is not Parameter) or array.is_meta:
+                    break
+            else:
+                return _record((self, executor, options, arrays, offset, None), *arrays.values())
+        arrays = as_tensors(arrays)
+        signature, integers = encode(executor, options, list(arrays), offset)
+        return tuple(self._functional(signature, integers, list(arrays.values())))
+
+    def write(
+        self,
+        executor: Executor,
+        options: Options,
+        arrays: Arrays,
+        written: Sequence[str],
+        offset: int = 0,
+    ) -> None:
+        """Runs a call whose results are all among the arrays `written`. Autograd cannot record it."""
+        arrays = as_tensors(arrays, written)
+        read = [name for name in arrays if name not in written]
+        signature, integers = encode(executor, options, [*read, *written], offset)
+        self._writing(
+            signature, integers, [arrays[name] for name in read], [arrays[name] for name in written]
+        )
+
+    def _define(self, name: str, schema: str) -> Any:
+        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+        _LIBRARY.define(name + schema, tags=tags)
+        operator = getattr(torch.ops.tvm_rope, name).default
+        _LIBRARY.impl(operator, self._kernel, "CompositeExplicitAutograd")
+        _LIBRARY.impl(operator, self._autograd, "Autograd", with_keyset=True)
+        torch.library.register_fake(operator, self._fake, lib=_LIBRARY)
+        torch.library.register_vmap(operator, self._vmap, lib=_LIBRARY)
+        return operator
+
+    def _kernel(
+        self, signature: str, integers: list[int], read: Tensors, written: Tensors = ()
+    ) -> list[Tensor] | None:
+        executor, options, names = decode(signature, integers)
+        arrays = dict(zip(names, without_subclasses([*read, *written])))  # noqa: B905 (slow)
+        results = executor.call(self.name, options, arrays, integers[0], True)
+        return None if written else [result for result in results if result is not None]
+
+    def _fake(
+        self, signature: str, integers: list[int], read: Tensors, written: Tensors = ()
+    ) -> list[Tensor] | None:
+        executor, options, names = decode(signature, integers)
+        arrays = dict(zip(names, [*read, *written], strict=True))
+        sizes = [size for it in arrays.values() for size in (*it.shape, *it.stride())]
+        # With symbols, the planner's checks have to wait for the run.
+        if len(integers) == 1 and all(type(size) is int for size in sizes):
+            infos = {name: describe(name, it, 0, MAX_ALIGNMENT) for name, it in arrays.items()}
+            planner = import_module(f"tvm_rope.plans.{self.name}")
+            planner.plan(options, infos, executor.target or "llvm")
+        return None if written else list(self.empty_results(options, arrays))
+
+    def _autograd(
+        self, keys: DispatchKeySet, signature: str, integers: list[int], *lists: Tensors
+    ) -> list[Tensor] | None:
+        read, *written = lists
+        recorded = is_recorded(*lists)
+        if not recorded and keys.raw_repr() in _ONLY_BACKEND and not torch_is_watching():
+            return self._kernel(signature, integers, *lists)
+        modes = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
+        operator = self._writing if written else self._functional
+
+        def below() -> Any:
+            # A Function's forward turns both modes off, but outer torch.func levels need them.
+            with (
+                torch.set_grad_enabled(modes[0]),
+                forward_ad._set_fwd_grad_enabled(modes[1]),
+                torch._C._AutoDispatchBelowAutograd(),
+            ):
+                return operator.redispatch(keys & _BELOW_AUTOGRAD, signature, integers, *lists)
+
+        if written and recorded:
+            raise ValueError(f"autograd cannot record this call of {self.name}, which writes")
+        if written:
+            torch.autograd.graph.increment_version(*written)
+        if not recorded:
+            return below()  # type: ignore[no-any-return]
+        executor, options, names = decode(signature, integers)
+        arrays = dict(zip(names, read, strict=True))
+        with enable_single_level_autograd_function():
+            return list(_record((self, executor, options, arrays, integers[0], below), *read))
+
+    def _vmap(
+        self, info: Any, axes: Sequence[Any], signature: str, integers: list[int], *lists: Tensors
+    ) -> tuple[Any, Any]:
+        """One call per entry of the batch."""
+        writes = len(lists) > 1
+        if writes and None in axes[-1]:
+            raise ValueError(f"under vmap, every array that {self.name} writes must be batched")
+        if not info.batch_size:
+            raise ValueError(f"vmap of {self.name} needs a batch with at least one entry")
+
+        def entry(index: int) -> Any:
+            picked = [
+                [it if axis is None else it.select(axis, index) for it, axis in zip(*pair)]  # noqa: B905
+                for pair in zip(lists, axes[2:], strict=True)
+            ]
+            return (self._writing if writes else self._functional)(signature, integers, *picked)
+
+        entries = [entry(index) for index in range(info.batch_size)]
+        if writes:
+            return None, None
+        return [torch.stack(parts) for parts in zip(*entries, strict=True)], 0
+
+    def refuse_constants(self, asking: Mapping[str, Any]) -> None:
+        for name, asks in asking.items():
+            if asks and name in self.constants:
+                raise ValueError(
+                    f"{name} requires grad, but {self.name} treats it as a constant; detach() it"
+                )
+
+
+class _Node(_SingleLevelFunction):
+    """Like a built-in operator's node, it serves one level of torch.func at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *_: Tensor) -> tuple[Tensor, ...]:
+        operator, executor, options, arrays, offset, below = call
+        needed = [name for name, needs in zip(arrays, ctx.needs_input_grad[1:]) if needs]  # noqa: B905
+        for name in needed:
+            if name in operator.constants:
+                operator.refuse_constants({name: True})
+        results = below() if below else executor.call(operator.name, options, arrays, offset, True)
+        saved = operator.saved(options, arrays)
+        if saved:
+            ctx.save_for_backward(*saved.values())
+            if below:
+                ctx.save_for_forward(*saved.values())
+        ctx.call = operator, executor, options, offset, [*arrays], [*saved], needed, bool(below)
+        return tuple([result for result in results if result is not None])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        operator, executor, options, offset, names, kept, needed, dispatched = ctx.call
+        # The function that torch.func.vjp returns runs after its level has ended.
+        saved = map(_unwrap_if_dead, ctx.saved_tensors) if dispatched else ctx.saved_tensors
+        call = Call(executor, options, dict(zip(kept, saved)), offset)  # noqa: B905
+        return None, *map(operator.backward(call, gradients, needed).get, names)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        operator, executor, options, offset, names, kept, *_rest = ctx.call
+        given = {name: it for name, it in zip(names, tangents, strict=True) if it is not None}
+        call = Call(executor, options, dict(zip(kept, ctx.saved_tensors, strict=True)), offset)
+        with forward_ad._set_fwd_grad_enabled(True):  # for outer levels of torch.func.jvp
+            return tuple(operator.tangents(call, given))
+
+
+_record: Callable[..., tuple[Tensor, ...]] = _Node.apply
+_unwrap_if_dead = torch._C._functorch.unwrap_if_dead

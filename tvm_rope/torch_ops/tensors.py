@@ -1,0 +1,84 @@
+"""Small questions about, and conversions of, the tensors in a call."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..plans import dense_strides
+from ..runtime.arrays import Parameter
+from ..spec.plan import Array, Arrays
+
+
+def as_tensors(arrays: Arrays, written: Collection[str] = ()) -> dict[str, Tensor]:
+    return {name: _as_tensor(name, array, name in written) for name, array in arrays.items()}
+
+
+def _as_tensor(name: str, array: Array, written: bool) -> Tensor:
+    if isinstance(array, Tensor):
+        return array
+    if written or not isinstance(array, np.ndarray):
+        raise TypeError(
+            f"{name} is a {type(array).__name__}; a call that PyTorch records or traces needs a tensor"
+        )
+    if torch.compiler.is_dynamo_compiling():
+        return torch.from_numpy(array)
+    # PyTorch cannot see changes to a NumPy array, so backward gets indices of its own.
+    shared = array.dtype.kind == "f" and array.flags.writeable and min(array.strides, default=0) >= 0
+    return torch.from_numpy(array if shared else array.copy())
+
+
+def without_subclasses(tensors: list[Tensor]) -> list[Tensor]:
+    """Below the dispatcher, a subclass is only a Python type around ordinary memory."""
+    for index, tensor in enumerate(tensors):
+        if type(tensor) is not Tensor and type(tensor) is not Parameter:
+            tensors[index] = tensor.as_subclass(Tensor)
+    return tensors
+
+
+def is_recorded(*lists: Sequence[Tensor]) -> bool:
+    """Whether autograd, in either mode, has to record a call on these tensors."""
+    if torch.is_grad_enabled():
+        for tensors in lists:
+            for tensor in tensors:
+                if tensor.requires_grad:
+                    return True
+    return forward_ad._current_level >= 0 and any(has_tangent(it) for each in lists for it in each)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def empty_result(like: Tensor) -> Tensor:
+    """What `plans.fresh_like` describes."""
+    return like.new_empty_strided(like.shape, dense_strides(like.shape, like.stride()))
+
+
+def copy_results(results: Sequence[Tensor], destinations: Arrays) -> tuple[Tensor, ...]:
+    """Writes as autograd can record it. `destinations` are by label, and all are checked first."""
+    for result, (label, destination) in zip(results, destinations.items(), strict=True):
+        if not isinstance(destination, Tensor):
+            kind = type(destination).__name__
+            raise TypeError(f"{label} is a {kind}; a result with a gradient needs a tensor")
+        if destination.shape != result.shape:
+            shapes = list(destination.shape), list(result.shape)
+            raise ValueError(f"{label} has shape {shapes[0]}; expected {shapes[1]}")
+        if destination.dtype != result.dtype:
+            raise TypeError(f"{label} has dtype {destination.dtype}; expected {result.dtype}")
+        if destination.device != result.device:
+            raise ValueError(f"{label} is on {destination.device}; expected {result.device}")
+        if not torch.compiler.is_dynamo_compiling():
+            _check_history(label, destination)
+    pairs = zip(destinations.values(), results, strict=True)
+    return tuple([destination.copy_(result) for destination, result in pairs])
+
+
+def _check_history(label: str, tensor: Tensor) -> None:
+    base = tensor if tensor._base is None else tensor._base
+    if torch.is_grad_enabled() and base.is_leaf and base.requires_grad:
+        raise ValueError(
+            f"{label} is a leaf that requires grad, or a view of one, so it cannot be written"
+        )
