@@ -39,6 +39,11 @@ class Slots:
     table: NDArray[np.int32]
     starts: NDArray[np.int32]
 
+    @functools.cached_property
+    def gradual(self) -> bool:
+        """Whether the next distance always has the same slot or the next."""
+        return bool(np.diff(self.table).max() <= 1)
+
     def widest_window(self, distances: int) -> int:
         """The most slots, first to last, that a run of consecutive distances can cover."""
         padded = np.pad(self.table, (0, distances - 1), mode="edge")

@@ -29,6 +29,31 @@ def own_loops(sch: s_tir.Schedule, name: str) -> list[Any]:
     return list(sch.get_loops(sch.get_sblock(name)))
 
 
+def place(sch: s_tir.Schedule, name: str, scope: str) -> None:
+    sch.set_scope(sch.get_sblock(name), 0, scope)
+
+
+def unroll_in_runs(sch: s_tir.Schedule, name: str, run: int) -> None:
+    """Unrolls a block's loops, down to vectors of `run` along the last."""
+    for loop in _outside_vectors(sch, name, run):
+        sch.unroll(loop)
+
+
+def share_out(sch: s_tir.Schedule, name: str, threads: int, run: int) -> None:
+    """Deals a block's vectors of `run` out to a GPU's threads."""
+    turn, thread = sch.split(sch.fuse(*_outside_vectors(sch, name, run)), [None, threads])
+    sch.unroll(turn)
+    sch.bind(thread, "threadIdx.x")
+
+
+def _outside_vectors(sch: s_tir.Schedule, name: str, run: int) -> list[Any]:
+    loops = own_loops(sch, name)
+    if run > 1:
+        loops[-1], lanes = sch.split(loops[-1], [None, run])
+        sch.vectorize(lanes)
+    return loops
+
+
 def replace_nest(
     function: tirx.PrimFunc, name: str, rewrite: Callable[[tirx.For], tirx.Stmt]
 ) -> tirx.PrimFunc:

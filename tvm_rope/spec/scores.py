@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 from . import ArraySpec, Spec
 
-WINDOW = 16
+MIN_GRADUAL_WIDTH = 16
 
 
 @dataclass(frozen=True)
 class ScoresSpec(Spec):
+    """`c2c` and `out` have the same lanes, and so have `c2p` and `p2c`."""
+
     operator = "scores"
 
     c2c: ArraySpec
@@ -22,13 +24,9 @@ class ScoresSpec(Spec):
     """Batch and head axes, after merging those that every array lays out as one."""
     wide: bool = False
     """Whether an offset may exceed int32."""
-    in_place: bool = False
     gradual: bool = False
-    """Whether no slot is skipped, and c2p and p2c have contiguous rows of `WINDOW` or more."""
-
-    @property
-    def aliases(self) -> dict[str, str]:
-        return {"out": "c2c"} if self.in_place else {}
+    """Whether n consecutive distances always lie within n adjacent elements of c2p and p2c: no
+    slot is skipped, and rows are contiguous and have at least `MIN_GRADUAL_WIDTH` elements."""
 
 
 @dataclass(frozen=True)

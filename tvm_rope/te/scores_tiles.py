@@ -23,11 +23,18 @@ class Tiled(Definition):
         self.batch = [self.scalar(f"batch{axis}") for axis in range(leading)]
 
     @contextmanager
-    def each(self, name: str, extents: Sequence[Expr]) -> Iterator[list[Expr]]:
-        """One loop over `extents` around a block `name`; yields the coordinates."""
-        with T.serial(self.index(0), self.index(math.prod(extents))) as flat, T.sblock(name):
+    def repeat(self, name: str, extent: Expr) -> Iterator[Expr]:
+        """A loop around a block `name`, which holds further blocks."""
+        with T.serial(self.index(0), self.index(extent)) as loop, T.sblock(name):
+            count = T.axis.spatial(self.index(extent), loop, self.machine.index)
             T.reads()
             T.writes()
+            yield count
+
+    @contextmanager
+    def each(self, name: str, extents: Sequence[Expr]) -> Iterator[list[Expr]]:
+        """The same with one loop over several extents; yields the coordinates."""
+        with self.repeat(name, math.prod(extents)) as flat:
             # TVM would paste the divisions into every index; it leaves loaded values alone.
             place = self.held([len(extents)], self.machine.index)
             with T.sblock(f"{name}_place"):

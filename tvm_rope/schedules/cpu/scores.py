@@ -6,31 +6,33 @@ from tvm import s_tir, tirx
 
 from ...spec import ITEMSIZE, Knobs, Regimes
 from ...spec.scores import ScoresSpec
+from ...te.scores import Tiling, define
 from .. import Hardware
 from ..scores_blocks import gathers, own_loops, replace_nest
 from .scores_gather import PERMUTATIONS, permuted_gather
 
 _CACHE_LINE = 64
 _SCALAR_SQUARE = 8
+_TRIM = 16
 
 
 def defaults(spec: ScoresSpec, hardware: Hardware) -> Regimes:
     rows = min(128, 256 // ITEMSIZE[spec.c2c.dtype])
-    return {0: {"rows": rows, "columns": 512, "trim": 16, "thread_bytes": 128 << 10}}
+    return {0: {"rows": rows, "columns": 512, "thread_bytes": 128 << 10}}
 
 
 def choices(spec: ScoresSpec, hardware: Hardware) -> dict[str, list[int]]:
     return {
         "rows": [16, 32, 64, 128],
         "columns": [64, 128, 256, 512],
-        "trim": [16],
         "thread_bytes": [64 << 10, 128 << 10, 256 << 10, 512 << 10],
     }
 
 
-def apply(sch: s_tir.Schedule, spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
+def lower(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
+    size = (knobs["rows"], knobs["columns"])
+    sch = s_tir.Schedule(define(spec, hardware.machine, Tiling(*size, *size, trim=_TRIM)))
     sch.parallel(own_loops(sch, "tile")[0])
-    sch.compute_inline(sch.get_sblock("content"))
     if spec.p2c:
         sch.transform_layout(sch.get_sblock("by_key"), ("write", 0), lambda j, i: (i, j))
 
