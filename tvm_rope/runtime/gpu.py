@@ -2,8 +2,8 @@
 
 import ctypes
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -18,7 +18,6 @@ from .native import bind_launch, entry_point, in_sequence
 
 _SHARED_BYTES = "tirx.use_dyn_shared_memory"
 _NO_EXTENT = {field: 1 for field in HEADER if "Idx" in field} | {_SHARED_BYTES: 0}
-_MAX_BLOCKS = 2**31 - 1
 _CAPTURE_RELAXED, _STREAM_NON_BLOCKING = 2, 1
 
 
@@ -31,7 +30,7 @@ class Gpu:
     def __init__(self, driver: ctypes.CDLL) -> None:
         self._driver = driver
         self._lock = threading.Lock()
-        self._contexts: dict[int, c_void_p] = {}
+        self._contexts: dict[int, int] = {}
         self._modules: dict[tuple[int, bytes], c_void_p] = {}
         self._functions: dict[tuple[int, bytes, str, int], int] = {}
         # Never freed: a captured graph may refer to them for as long as it likes.
@@ -53,9 +52,10 @@ class Gpu:
         return value
 
     def error(self, status: int) -> Exception:
-        text = c_char_p(b"unknown error")
+        text = c_char_p()
         self._driver[self.symbol("GetErrorString")](status, byref(text))
-        return RuntimeError(f"the GPU driver reports: {(text.value or b'').decode()} ({status})")
+        reason = (text.value or b"unknown error").decode()
+        return RuntimeError(f"the GPU driver reports: {reason} ({status})")
 
     def device_name(self, device: Device) -> str:
         name = ctypes.create_string_buffer(256)
@@ -64,6 +64,17 @@ class Gpu:
 
     def handle(self, index: int) -> Any:
         return self.result("DeviceGet", c_int, index)
+
+    def context(self, index: int) -> int:
+        """What makes a device current in a thread."""
+        if index not in self._contexts:
+            retained = self.result("DevicePrimaryCtxRetain", c_void_p, self.handle(index))
+            self._contexts[index] = retained.value
+        return self._contexts[index]
+
+    def max_blocks(self, header: Mapping[str, int]) -> dict[str, int]:
+        """The largest grid, for the block size in `header`."""
+        return {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
 
     def allow_shared_bytes(self, function: c_void_p, size: int) -> None:
         """Some drivers want to be told of a large allocation of shared memory."""
@@ -78,35 +89,29 @@ class Gpu:
             for launch in kernel.regime_for(plan.work).launches:
                 extents = {tag: evaluate(it, plan.scalars) for tag, it in launch.extents.items()}
                 header = _NO_EXTENT | extents
-                if header["blockIdx.x"] > _MAX_BLOCKS:
-                    raise ValueError(f"the input needs more than {_MAX_BLOCKS} thread blocks")
+                for axis, most in self.max_blocks(header).items():
+                    if header[axis] > most:
+                        raise ValueError(
+                            f"the input needs {header[axis]} thread blocks; the limit is {most}"
+                        )
                 function = self._function(
                     index, kernel.code, launch.function, header[_SHARED_BYTES]
                 )
-                context = self._context(index).value or 0
-                header |= {"function": function, "context": context, "device": index}
+                header |= {"function": function, "context": self.context(index), "device": index}
                 runs.append(bind_launch(entry, launch, header, plan, names, constants))
         return in_sequence(runs)
-
-    def _context(self, index: int) -> c_void_p:
-        if index not in self._contexts:
-            handle = self.handle(index)
-            self._contexts[index] = self.result("DevicePrimaryCtxRetain", c_void_p, handle)
-        return self._contexts[index]
 
     @contextmanager
     def _setting_up(self, index: int) -> Iterator[None]:
         """Makes a device current, and allows allocation while this thread captures a graph."""
         mode = c_int(_CAPTURE_RELAXED)
-        self.call("CtxPushCurrent_v2", self._context(index))
-        try:
+        with ExitStack() as undo:
+            previous = self.result("CtxGetCurrent", c_void_p)
+            self.call("CtxSetCurrent", c_void_p(self.context(index)))
+            undo.callback(self.call, "CtxSetCurrent", previous)
             self.call("ThreadExchangeStreamCaptureMode", byref(mode))
-            try:
-                yield
-            finally:
-                self.call("ThreadExchangeStreamCaptureMode", byref(mode))
-        finally:
-            self.result("CtxPopCurrent_v2", c_void_p)
+            undo.callback(self.call, "ThreadExchangeStreamCaptureMode", byref(mode))
+            yield
 
     def _function(self, index: int, code: bytes, name: str, shared_bytes: int) -> int:
         key = (index, code, name, shared_bytes)
