@@ -9,8 +9,8 @@ from tvm import s_tir, tirx
 from ..spec.scores import ScoresGradientSpec, ScoresSpec
 
 
-def gathers(spec: ScoresSpec) -> list[str]:
-    return [name for name, term in (("by_query", spec.c2p), ("by_key", spec.p2c)) if term]
+def sides(spec: ScoresSpec) -> list[str]:
+    return [name for name, term in (("query", spec.c2p), ("key", spec.p2c)) if term]
 
 
 def summed_sides(spec: ScoresGradientSpec) -> list[str]:
@@ -33,20 +33,15 @@ def place(sch: s_tir.Schedule, name: str, scope: str) -> None:
     sch.set_scope(sch.get_sblock(name), 0, scope)
 
 
-def unroll_in_runs(sch: s_tir.Schedule, name: str, run: int) -> None:
-    """Unrolls a block's loops, down to vectors of `run` along the last."""
-    for loop in _outside_vectors(sch, name, run):
-        sch.unroll(loop)
-
-
 def share_out(sch: s_tir.Schedule, name: str, threads: int, run: int) -> None:
     """Deals a block's vectors of `run` out to a GPU's threads."""
-    turn, thread = sch.split(sch.fuse(*_outside_vectors(sch, name, run)), [None, threads])
+    turn, thread = sch.split(sch.fuse(*outside_vectors(sch, name, run)), [None, threads])
     sch.unroll(turn)
     sch.bind(thread, "threadIdx.x")
 
 
-def _outside_vectors(sch: s_tir.Schedule, name: str, run: int) -> list[Any]:
+def outside_vectors(sch: s_tir.Schedule, name: str, run: int) -> list[Any]:
+    """Vectorises runs of `run` along a block's last axis, and gives the loops around them."""
     loops = own_loops(sch, name)
     if run > 1:
         loops[-1], lanes = sch.split(loops[-1], [None, run])

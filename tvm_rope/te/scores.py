@@ -1,20 +1,20 @@
 """out[i, j] = scale * (c2c[i, j] + c2p[i, slot(i - j)] + p2c[j, slot(i - j)]), tile by tile.
 
-A `tile` is made of patches. The blocks of a `patch`, in order:
+A `tile` is divided into patches. Its blocks, in order; all but `slots` have the patch as first axis:
 
 - `content` reads c2c;
-- `slots` looks up the slot of each of the tile's diagonals;
-- `query_window` and `key_window`, if asked for, copy the parts of c2p and p2c that the tile uses;
+- `slots` looks up the slot of each diagonal;
+- if asked for, `query_fetch` and `key_fetch` read the parts of c2p and p2c that the tile uses, and
+  `query_window` and `key_window` lay them out for all patches;
 - `by_query` and `by_key` gather, each along the rows of its source, so `by_key` is transposed;
 - `score` adds and scales, and `store` writes.
 
-`slots` and the windows are the same for all patches of a tile, which may share the work.
 Each element of `out` is written after its own element of c2c is read, so they may be one array.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 
 from tvm import tirx
@@ -26,7 +26,7 @@ from .numbers import compute_type, narrow, widen
 from .scores_tiles import Tiled, tiles_over
 from .slots import slot_of
 
-Lookup = Callable[[Expr, Expr], Expr]
+Lookup = Callable[..., Expr]
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,35 @@ class Tiling:
     """A tile that overhangs the matrix rereads the last row and run. With `trim`, a tile is one
     patch and is cut short instead, its gathers to a multiple of `trim`. `store` then does the work
     of `content` and `score` too."""
+
+    @property
+    def patches(self) -> int:
+        return self.rows * self.columns // (self.patch_rows * self.patch_columns)
+
+    def place(self, patch: Expr, r: Expr, c: Expr) -> tuple[Expr, Expr]:
+        """The row and column in the tile of a row and column in a patch."""
+        if self.patches == 1:
+            return r, c
+        across, run = self.columns // self.patch_columns, self.run
+        column = (c // run * across + patch % across) * run + c % run
+        return patch // across * self.patch_rows + r, column
+
+
+@dataclass(frozen=True)
+class _Side:
+    """A tile's queries, with their rows of c2p, or its keys, with their rows of p2c."""
+
+    name: str
+    array: str
+    first: Expr
+    tokens: int
+    others: int
+    slot: Lookup
+    """For a token, the n-th lowest of its `others` slots."""
+
+    def runs(self, run: int) -> int:
+        """How many aligned runs a token's slots can touch."""
+        return int(tiles_over(self.others + run - 1, run))
 
 
 def define(spec: ScoresSpec, machine: Machine, tiling: Tiling) -> tirx.PrimFunc:
@@ -87,103 +116,121 @@ class _Scores:
     def emit_tiles(self) -> None:
         kernel, tiling = self.kernel, self.tiling
         tiles = [tiles_over(self.length, size) for size in (tiling.rows, tiling.columns)]
-        across = tiling.columns // tiling.patch_columns
-        with (
-            kernel.each("tile", [*kernel.batch, *tiles]) as (*matrix, tile_row, tile_column),
-            kernel.repeat("patch", tiling.rows // tiling.patch_rows * across) as patch,
-        ):
+        with kernel.each("tile", [*kernel.batch, *tiles]) as (*matrix, tile_row, tile_column):
             self.matrix = matrix
             self.top, self.left = tile_row * tiling.rows, tile_column * tiling.columns
+            self.size = self.exact = self.covered = [tiling.patch_rows, tiling.patch_columns]
+            if tiling.trim:
+                self.exact = [
+                    tirx.min(self.length - start, size)
+                    for start, size in zip((self.top, self.left), self.size, strict=True)
+                ]
+                self.covered = [tiles_over(n, tiling.trim) * tiling.trim for n in self.exact]
+            self.emit_tile()
 
-            def row(r: Expr) -> Expr:
-                return r if tiling.trim else patch // across * tiling.patch_rows + r
+    def emit_tile(self) -> None:
+        tiling, length, run = self.tiling, self.length, self.tiling.run
 
-            def column(c: Expr) -> Expr:
-                return (c // tiling.run * across + patch % across) * tiling.run + c % tiling.run
+        def run_of(p: Expr, r: Expr, c: Expr) -> Expr:
+            return (self.left + tiling.place(p, r, c // run * run)[1]) // run
 
-            self.emit_patch(row, column)
-
-    def emit_patch(self, row: Callable[[Expr], Expr], column: Callable[[Expr], Expr]) -> None:
-        """`row` and `column` lead from a place in the patch to its place in the tile."""
-        kernel, tiling, length = self.kernel, self.tiling, self.length
-        size = [tiling.patch_rows, tiling.patch_columns]
-        exact = gathered = size
-        if tiling.trim:
-            exact = [tirx.min(length - self.top, size[0]), tirx.min(length - self.left, size[1])]
-            gathered = [tiles_over(extent, tiling.trim) * tiling.trim for extent in exact]
-
-        def run_of(c: Expr) -> Expr:
-            return (self.left + column(c // tiling.run * tiling.run)) // tiling.run
-
-        def read_content(r: Expr, c: Expr) -> Expr:
-            i, j = self.top + row(r), self.left + column(c)
+        def read(p: Expr, r: Expr, c: Expr) -> Expr:
+            i, j = self.top + tiling.place(p, r, c)[0], self.left + c
             if not tiling.trim:
-                last_run = length // tiling.run - 1
-                i, j = self.clamp(i), tirx.min(run_of(c), last_run) * tiling.run + c % tiling.run
+                i, j = self.clamp(i), tirx.min(run_of(p, r, c), length // run - 1) * run + c % run
             return self.arrays["c2c"][(*self.matrix, i, j)]
 
-        def hold(name: str, value: Lookup, order: int = 1) -> Lookup:
-            held = kernel.held(size[::order], self.dtype)
-            kernel.fill(name, held, lambda *at: value(*at[::order]), gathered[::order])
-            return lambda *at: held[at[::order]]
-
-        terms = {"c2c": read_content if tiling.trim else hold("content", read_content)}
+        terms = {"c2c": read if tiling.trim else self.hold("content", read)}
         if self.table is not None:
-            slot = self.look_up_slots(gathered[0] if tiling.trim else tiling.rows)
-            last_row, last_column = tiling.rows - 1, tiling.columns - 1
-            # A row's lowest and highest slots are at its two ends.
-            c2p = self.source("c2p", self.top, lambda i: (slot(i, last_column), slot(i, 0)))
-            p2c = self.source("p2c", self.left, lambda j: (slot(0, j), slot(last_row, j)))
-        if "c2p" in self.arrays:
-            terms["c2p"] = hold("by_query", lambda r, c: c2p(row(r), slot(row(r), column(c))))
-        if "p2c" in self.arrays:
-            terms["p2c"] = hold("by_key", lambda r, c: p2c(column(c), slot(row(r), column(c))), -1)
+            terms |= self.gather()
 
-        def compute(r: Expr, c: Expr) -> Expr:
-            return self.score({name: term(r, c) for name, term in terms.items()})
+        def compute(*at: Expr) -> Expr:
+            return self.score({name: term(*at) for name, term in terms.items()})
 
-        score = compute if tiling.trim else hold("score", compute)
+        score = compute if tiling.trim else self.hold("score", compute)
 
-        def write(r: Expr, c: Expr) -> None:
-            i, j = self.top + row(r), self.left + column(c)
-            with when(bool(tiling.trim) or tirx.all(i < length, run_of(c) < length // tiling.run)):
-                store(self.arrays["out"], [*self.matrix, i, j], score(r, c))
+        def write(p: Expr, r: Expr, c: Expr) -> None:
+            i, j = tiling.place(p, r, c)
+            inside = tirx.all(self.top + i < length, run_of(p, r, c) < length // run)
+            with when(bool(tiling.trim) or inside):
+                at = [*self.matrix, self.top + i, self.left + j]
+                store(self.arrays["out"], at, score(p, r, c))
 
-        kernel.step("store", exact, write)
+        self.kernel.step("store", [tiling.patches, *self.exact], write)
+
+    def hold(self, name: str, value: Lookup, transposed: bool = False) -> Lookup:
+        """Computes `value` of each patch, row and column into scratch."""
+        patches, order = self.tiling.patches, -1 if transposed else 1
+        held = self.kernel.held([patches, *self.size[::order]], self.dtype)
+        extents = [patches, *self.covered[::order]]
+        self.kernel.fill(name, held, lambda p, *at: value(p, *at[::order]), extents)
+        return lambda p, *at: held[(p, *at[::order])]
 
     def clamp(self, token: Expr) -> Expr:
         return tirx.min(token, self.length - 1)
 
-    def look_up_slots(self, rows: Expr) -> Lookup:
-        """Gives the slot of a place in the tile's first `rows` rows."""
-        kernel, columns = self.kernel, self.tiling.columns
+    def gather(self) -> dict[str, Lookup]:
+        kernel, tiling = self.kernel, self.tiling
+        rows, columns = tiling.rows, tiling.columns
         nearest = self.top - self.left - (columns - 1)
         slots = kernel.fill(
             "slots",
-            kernel.held([self.tiling.rows + columns], "int32"),
+            kernel.held([rows + columns], "int32"),
             lambda step: slot_of(self.table, self.reach, nearest + step),
-            [rows + columns],
+            [(self.covered[0] if tiling.trim else rows) + columns],
         )
-        return lambda i, j: kernel.index(slots[i - j + (columns - 1)])
 
-    def source(self, name: str, first: Expr, ends: Callable[[Expr], tuple[Expr, Expr]]) -> Lookup:
-        """Gives an element of c2p or p2c, from its slot and its token's place after `first`."""
-        kernel, tiling, run = self.kernel, self.tiling, self.tiling.window_run
+        def slot(i: Expr, j: Expr) -> Expr:
+            return kernel.index(slots[i - j + (columns - 1)])
 
-        def directly(token: Expr, slot: Expr) -> Expr:
-            return self.arrays[name][(*self.matrix, self.clamp(first + token), slot)]
+        sides = [
+            _Side("query", "c2p", self.top, rows, columns, lambda i, n: slot(i, columns - 1 - n)),
+            _Side("key", "p2c", self.left, columns, rows, lambda j, n: slot(n, j)),
+        ]
+        sides = [side for side in sides if side.array in self.arrays]
+        sources = [partial(self.element, side) for side in sides]
+        if tiling.window_run:
+            fetched = [self.fetch(side) for side in sides]
+            sources = [self.assemble(*each) for each in zip(sides, fetched, strict=True)]
 
-        if not run or name not in self.arrays:
-            return directly
+        def by_side(side: _Side, source: Lookup) -> Lookup:
+            def value(*at: Expr) -> Expr:
+                i, j = tiling.place(*at)
+                return source(j if side.name == "key" else i, slot(i, j))
 
-        def copy(token: Expr, x: Expr) -> Expr:
-            low, high = (end // run for end in ends(token))
-            # Rereading the last run that is needed costs less than a branch.
-            return directly(token, tirx.min(low + x // run, high) * run + x % run)
+            return self.hold(f"by_{side.name}", value, transposed=side.name == "key")
 
-        side, tokens, others = ("query", tiling.rows, tiling.columns)
-        if name == "p2c":
-            side, tokens, others = ("key", tiling.columns, tiling.rows)
-        shape = [tokens, tiles_over(others + run - 1, run) * run]
-        window: Buffer = kernel.fill(f"{side}_window", kernel.held(shape, self.dtype), copy)
-        return lambda token, slot: window[token, slot - ends(token)[0] // run * run]
+        return {s.array: by_side(s, source) for s, source in zip(sides, sources, strict=True)}
+
+    def element(self, side: _Side, token: Expr, slot: Expr) -> Expr:
+        return self.arrays[side.array][(*self.matrix, self.clamp(side.first + token), slot)]
+
+    def piece(self, side: _Side, p: Expr, turn: Expr) -> tuple[Expr, Expr]:
+        """The token, and which run of its window, that a patch fetches on a turn."""
+        runs = side.runs(self.tiling.window_run)
+        # Here and in `fetch`, repeating the last piece costs less than a branch.
+        piece = tirx.min(turn * self.tiling.patches + p, side.tokens * runs - 1)
+        return piece // runs, piece % runs
+
+    def fetch(self, side: _Side) -> Buffer:
+        patches, run = self.tiling.patches, self.tiling.window_run
+
+        def value(p: Expr, turn: Expr, lane: Expr) -> Expr:
+            token, number = self.piece(side, p, turn)
+            low, high = (side.slot(token, n) // run for n in (0, side.others - 1))
+            return self.element(side, token, tirx.min(low + number, high) * run + lane)
+
+        shape = [patches, tiles_over(side.tokens * side.runs(run), patches), run]
+        return self.kernel.fill(f"{side.name}_fetch", self.kernel.held(shape, self.dtype), value)
+
+    def assemble(self, side: _Side, fetched: Buffer) -> Lookup:
+        """Gives what `element` does, from a window."""
+        run = self.tiling.window_run
+        window = self.kernel.held([side.tokens, side.runs(run) * run], self.dtype)
+
+        def write(p: Expr, turn: Expr, lane: Expr) -> None:
+            token, number = self.piece(side, p, turn)
+            store(window, [token, number * run + lane], fetched[p, turn, lane])
+
+        self.kernel.step(f"{side.name}_window", fetched.shape, write)
+        return lambda token, slot: window[token, slot - side.slot(token, 0) // run * run]

@@ -20,6 +20,7 @@ def permuted_gather(nest: tirx.For, arch: str, lanes: int, transposed: bool) -> 
     """Rewrites `tile[row, x] = source[..., slots[step(row, x)]]`, where the step rises with x if
     the tile is `transposed`, that is, stored as [x, row], and falls with x if not.
     """
+    nest = nest.body  # the loop over the tile's only patch
     block = nest.body.body.block
     assert isinstance(block, s_tir.SBlock)
     tile, load = block.body.buffer, block.body.value
@@ -33,7 +34,7 @@ def permuted_gather(nest: tirx.For, arch: str, lanes: int, transposed: bool) -> 
 
     def gather(row: Expr, x: Expr) -> Expr:
         def at(expr: Expr) -> Expr:
-            values = dict(zip((axis.var for axis in block.iter_vars), (row, x), strict=True))
+            values = dict(zip((axis.var for axis in block.iter_vars), (zero, row, x), strict=True))
             return tvm_ffi.structural_map(expr, (tirx.Var, lambda var: values.get(var, var)))
 
         step = at(lookup.indices[0]) - (0 if transposed else lanes - 1)
@@ -62,9 +63,9 @@ def permuted_gather(nest: tirx.For, arch: str, lanes: int, transposed: bool) -> 
             square, top, left = _transpose(square), left, top
         for row, words in enumerate(square):
             value = tirx.reinterpret(f"{element}x{lanes}", words.astype(bits))
-            T.buffer_store(tile, value, [top + row, vector(left)])
+            T.buffer_store(tile, value, [zero, top + row, vector(left)])
     # A block keeps the tile's row padding, which is an annotation on what it writes.
-    whole = [tile[0 : tile.shape[0], 0 : tile.shape[1]]]
+    whole = [tile[tuple(slice(0, extent) for extent in tile.shape)]]
     lowered = s_tir.SBlock(
         [], [], whole, block.name_hint, builder.get(), annotations=block.annotations
     )

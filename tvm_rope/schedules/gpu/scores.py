@@ -11,7 +11,7 @@ from ...spec import ITEMSIZE, ArraySpec, Knobs, Regimes
 from ...spec.scores import ScoresSpec
 from ...te.scores import Tiling, define
 from .. import Hardware
-from ..scores_blocks import gathers, own_loops, place, share_out, unroll_in_runs
+from ..scores_blocks import outside_vectors, own_loops, place, share_out, sides
 
 
 def defaults(spec: ScoresSpec, hardware: Hardware) -> Regimes:
@@ -24,24 +24,26 @@ def choices(spec: ScoresSpec, hardware: Hardware) -> dict[str, list[int]]:
 
 def lower(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     tiling = _tiling(spec, hardware, knobs)
-    threads = tiling.rows * tiling.columns // (tiling.patch_rows * tiling.patch_columns)
     sch = s_tir.Schedule(define(spec, hardware.machine, tiling))
-    for name in ("tile_place", "content", *gathers(spec), "score"):
-        place(sch, name, "local")
-    for name in (*gathers(spec), "score"):
-        unroll_in_runs(sch, name, 1)
-    for name in ("content", "store"):
-        unroll_in_runs(sch, name, tiling.run)
-    if gathers(spec):
-        place(sch, "slots", "shared")
-        share_out(sch, "slots", threads, 1)
-    for gather in gathers(spec) if tiling.window_run else ():
-        name = f"{gather.removeprefix('by_')}_window"
-        place(sch, name, "shared")
-        if gather == "by_key":
-            _stagger(sch, name, tiling.window_run)
-        share_out(sch, name, threads, tiling.window_run)
-    sch.bind(own_loops(sch, "patch")[0], "threadIdx.x")
+    vectors = {"content": tiling.run, "score": 1, "store": tiling.run}
+    shared = ["slots"] if sides(spec) else []
+    for side in sides(spec):
+        vectors[f"by_{side}"] = 1
+        if tiling.window_run:
+            vectors |= dict.fromkeys((f"{side}_fetch", f"{side}_window"), tiling.window_run)
+            shared.append(f"{side}_window")
+    for name in dict.fromkeys(("tile_place", *vectors, *shared)):
+        if name != "store":
+            place(sch, name, "shared" if name in shared else "local")
+    if "key_window" in shared:
+        _stagger(sch, "key_window", tiling.window_run)
+    if shared:
+        share_out(sch, "slots", tiling.patches, 1)
+    for name, run in vectors.items():
+        patch, *inner = outside_vectors(sch, name, run)
+        sch.bind(patch, "threadIdx.x")
+        for loop in inner:
+            sch.unroll(loop)
     sch.bind(own_loops(sch, "tile")[0], "blockIdx.x")
     return sch.mod["main"]
 
