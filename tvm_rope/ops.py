@@ -1,4 +1,4 @@
-"""`build`, and the operators that it returns."""
+"""`build` and `load`, and the operators that they return."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,9 +8,12 @@ from .frequencies import Frequencies
 from .fused import KVCache, RMSNorm
 from .plans import one_of, rope_call
 from .positions import Grid, Positions
-from .runtime.cache import cached_kernel
+from .runtime.bundle import Bundle
 from .runtime.executor import Executor
 from .runtime.launcher import TARGETS, launcher_for
+from .runtime.logs import Folder
+from .runtime.origins import new_executor
+from .runtime.tuned import Schedule, TunedKernels
 from .spec.plan import Array, Arrays
 
 AngleSource = Frequencies | Table | Angles
@@ -23,12 +26,16 @@ _DESCRIPTIVE_KEYS |= {"registers_per_block", "l2_cache_size_bytes"}
 class Ops:
     """The operators for one target. Each kernel is compiled, or read from disk, on first use."""
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+    def __init__(self, executor: Executor, used: Sequence[Schedule] = ()) -> None:
+        self._executor, self._used = executor, used
 
     @property
     def target(self) -> str | None:
         return self._executor.target
+
+    def schedules(self) -> list[Schedule]:
+        """For each kernel used so far, its knobs and where they came from."""
+        return list(self._used)
 
     def rope(
         self,
@@ -147,16 +154,28 @@ def _present(**arrays: Array | None) -> Arrays:
     return {name: array for name, array in arrays.items() if array is not None}
 
 
-def build(target: str | Mapping[str, Any]) -> Ops:
+def build(target: str | Mapping[str, Any], *, log_dir: Folder | None = None) -> Ops:
     """The operators for "cuda", "rocm", "vulkan" or "llvm", or for a TVM target dict.
 
+    Kernels follow the tuning logs in `log_dir` (by default `TVM_ROPE_LOGS`, else the user's data
+    folder), then the shipped logs, else the hand schedules.
     Raises RuntimeError, saying what to install, if the target cannot run on this machine.
     """
     kind, arch = parse_target(target)
     launcher = launcher_for(kind)
     if kind == "llvm":
         launcher.arch((launcher.device_types[0], 0), arch)
-    return Ops(Executor(kind, cached_kernel, arch))
+    kernels = TunedKernels(log_dir)
+    return Ops(new_executor(kind, arch, kernels), kernels.used)
+
+
+def load(path: Folder) -> Ops:
+    """The operators in a bundle that `export` wrote. They never compile.
+
+    Raises RuntimeError, saying what to export, if the bundle is for other hardware.
+    """
+    bundle = Bundle(path).runnable()
+    return Ops(new_executor(bundle.target, bundle.arch, bundle), bundle.used)
 
 
 def parse_target(target: str | Mapping[str, Any]) -> tuple[str, str | None]:
@@ -176,4 +195,4 @@ def parse_target(target: str | Mapping[str, Any]) -> tuple[str, str | None]:
     return kind, arch
 
 
-by_device = Ops(Executor(None, cached_kernel))
+by_device = Ops(new_executor(None, None))
