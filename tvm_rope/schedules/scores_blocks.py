@@ -6,22 +6,18 @@ from typing import Any
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from ..spec.scores import ScoresGradientSpec, ScoresSpec
+from ..spec import ITEMSIZE
+from ..spec.scores import ScoresSpec
+from . import Hardware
 
 
 def sides(spec: ScoresSpec) -> list[str]:
     return [name for name, term in (("query", spec.c2p), ("key", spec.p2c)) if term]
 
 
-def summed_sides(spec: ScoresGradientSpec) -> list[str]:
-    return [side for side, wanted in (("query", spec.d_c2p), ("key", spec.d_p2c)) if wanted]
-
-
-def row_side(spec: ScoresGradientSpec) -> str | None:
-    """The side whose pass over the rows writes d_c2c."""
-    if not spec.d_c2c:
-        return None
-    return "query" if spec.d_c2p else "content"
+def shared_itemsize(dtype: str, hardware: Hardware) -> int:
+    """WGSL has no narrow integers, so an element of scratch may take a word."""
+    return max(ITEMSIZE[dtype], 4 if hardware.target == "vulkan" else 1)
 
 
 def own_loops(sch: s_tir.Schedule, name: str) -> list[Any]:
@@ -33,20 +29,41 @@ def place(sch: s_tir.Schedule, name: str, scope: str) -> None:
     sch.set_scope(sch.get_sblock(name), 0, scope)
 
 
-def share_out(sch: s_tir.Schedule, name: str, threads: int, run: int) -> None:
-    """Deals a block's vectors of `run` out to a GPU's threads."""
-    turn, thread = sch.split(sch.fuse(*outside_vectors(sch, name, run)), [None, threads])
+def share_out(sch: s_tir.Schedule, name: str, threads: int) -> None:
+    """Deals a block's elements out to a GPU's threads."""
+    turn, thread = sch.split(sch.fuse(*own_loops(sch, name)), [None, threads])
     sch.unroll(turn)
     sch.bind(thread, "threadIdx.x")
 
 
-def outside_vectors(sch: s_tir.Schedule, name: str, run: int) -> list[Any]:
-    """Vectorises runs of `run` along a block's last axis, and gives the loops around them."""
-    loops = own_loops(sch, name)
+def give_to_threads(sch: s_tir.Schedule, name: str, run: int = 1) -> None:
+    """Binds a block's first axis to threads, and unrolls the rest down to vectors of `run`."""
+    thread, *inner = own_loops(sch, name)
+    sch.bind(thread, "threadIdx.x")
     if run > 1:
-        loops[-1], lanes = sch.split(loops[-1], [None, run])
+        inner[-1], lanes = sch.split(inner[-1], [None, run])
         sch.vectorize(lanes)
-    return loops
+    for loop in inner:
+        sch.unroll(loop)
+
+
+def launch(sch: s_tir.Schedule, name: str, hardware: Hardware, resident: int) -> tirx.PrimFunc:
+    """Gives each instance of a block a GPU block, with registers for `resident` of them per SM.
+
+    Left to guess, NVIDIA's assembler saves registers by waiting for each load before the next.
+    """
+    sch.bind(own_loops(sch, name)[0], "blockIdx.x")
+    function = sch.mod["main"]
+
+    def bound(loop: tirx.For) -> tirx.Stmt:
+        if loop.thread_binding is None or loop.thread_binding.thread_tag != "blockIdx.x":
+            return loop
+        body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", resident, loop.body)
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, loop.thread_binding)
+
+    if hardware.target != "cuda":
+        return function
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, bound)))
 
 
 def replace_nest(

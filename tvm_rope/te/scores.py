@@ -12,7 +12,6 @@ A `tile` is divided into patches. Its blocks, in order; all but `slots` have the
 Each element of `out` is written after its own element of c2c is read, so they may be one array.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
@@ -23,10 +22,8 @@ from ..spec import ArraySpec
 from ..spec.scores import ScoresSpec
 from .builder import Buffer, Expr, Machine, store, when
 from .numbers import compute_type, narrow, widen
-from .scores_tiles import Tiled, tiles_over
+from .scores_tiles import Lookup, Tiled, tiles_over
 from .slots import slot_of
-
-Lookup = Callable[..., Expr]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The gradient of the disentangled scores, a strip of tokens at a time.
+"""The gradient of the disentangled scores, a strip of tokens and a group of slots at a time.
 
     d_c2c[i, j] = scale * grad[i, j]
     d_c2p[i, r] = scale * sum of grad[i, j] over the j with slot(i - j) = r
@@ -6,11 +6,14 @@
 
 The last two are one computation, along rows (blocks `query_*`) and along columns (`key_*`). Call
 the token that owns the result the owner, and the token summed over the other. Slots are monotone,
-so each is one run of other - owner. Windows of others pass through scratch, and every sum is
-taken by one loop in a fixed order: no atomics, and the same bits on every call.
+so each is one band of diagonals. Every sum is taken by one loop in a fixed order: no atomics, and
+the same bits on every call. A side's blocks, inside `strip`:
 
-An inner run is a few terms long. The two outer runs hold every distance that is left, so they are
-summed in `parts` interleaved pieces first.
+- `fetch` reads a window of others, `content` writes d_c2c from it, and `window` lays it out;
+- `add_inner` adds the window to the inner bands, which are a few diagonals wide;
+- `add_outer` adds it to the first and last band, which hold every distance that is left, and so
+  are summed in interleaved parts;
+- `round` and `write_inner`, then `parts` and `write_outer`, store the sums.
 """
 
 from dataclasses import dataclass
@@ -20,179 +23,230 @@ from operator import add
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from ..spec import ArraySpec, Knobs
+from ..spec import ArraySpec
 from ..spec.scores import ScoresGradientSpec
 from .builder import Buffer, Expr, Machine, let, store, when
 from .numbers import compute_type, narrow, widen
-from .scores_tiles import Tiled, tiles_over
-
-
-def define(spec: ScoresGradientSpec, machine: Machine, knobs: Knobs) -> tirx.PrimFunc:
-    """A strip has `owners` tokens. It sums `runs` runs at once, over `window` others at a time."""
-    return _Gradient(spec, machine, knobs).define()
+from .scores_tiles import Lookup, Tiled, tiles_over
 
 
 @dataclass(frozen=True)
-class _Strip:
-    side: str
-    matrix: list[Expr]
-    first_owner: Expr
+class Strips:
+    owners: int
+    bands: int
+    """Slots in a group."""
+    window: int
+    """Others held at a time. Consecutive windows overlap by `owners`."""
+    parts: int
+    run: int = 1
+    """`grad` is read in aligned runs of this many. It divides the length and `owners`."""
+    trim: bool = False
+    """Whether loops stop at the end of a short window, instead of skipping the rest. Without it,
+    the runs of a window are dealt out in turn to the bands."""
+    skew: bool = False
+    """Whether a window is held diagonal by diagonal, instead of owner by owner."""
+
+
+def passes(spec: ScoresGradientSpec) -> list[str]:
+    """The sides that read `grad`. The first also writes d_c2c; "plain" does nothing else."""
+    sides = [side for side, wanted in (("query", spec.d_c2p), ("key", spec.d_p2c)) if wanted]
+    return sides or ["plain"]
+
+
+def define(spec: ScoresGradientSpec, machine: Machine, strips: Strips) -> tirx.PrimFunc:
+    return _Gradient(spec, machine, strips).define()
 
 
 class _Gradient:
-    def __init__(self, spec: ScoresGradientSpec, machine: Machine, knobs: Knobs) -> None:
+    def __init__(self, spec: ScoresGradientSpec, machine: Machine, strips: Strips) -> None:
         self.kernel = kernel = Tiled("scores_gradient", machine, spec.leading, spec.wide)
+        self.strips, self.sides = strips, passes(spec)
         self.dtype, self.real = spec.grad.dtype, compute_type(spec.grad.dtype)
-        self.owners, self.runs = knobs["owners"], knobs["runs"]
-        self.window, self.parts = knobs["window"], knobs["parts"]
         self.length, self.width = kernel.scalar("length"), kernel.scalar("width")
         self.scale = kernel.scalar("scale", self.real)
-        self.starts = kernel.array("starts", ArraySpec("int32"), [self.width + 1])
         self.grad = kernel.array("grad", spec.grad, [*kernel.batch, self.length, self.length])
         self.results = {
-            side: kernel.array(name, ArraySpec(self.dtype), [*kernel.batch, self.length, last])
-            for side, name, last in (
-                ("content", "d_c2c", self.length),
-                ("query", "d_c2p", self.width),
-                ("key", "d_p2c", self.width),
+            side: kernel.array(
+                name, ArraySpec(self.dtype, lanes), [*kernel.batch, self.length, last]
+            )
+            for side, name, last, lanes in (
+                ("content", "d_c2c", self.length, spec.grad.lanes),
+                ("query", "d_c2p", self.width, 1),
+                ("key", "d_p2c", self.width, 1),
             )
             if getattr(spec, name)
         }
+        if self.sides != ["plain"]:
+            self.starts = kernel.array("starts", ArraySpec("int32"), [self.width + 1])
 
     def define(self) -> tirx.PrimFunc:
         self.kernel.statement(self.emit_strips)
         return self.kernel.finish(noalias=True)
 
     def emit_strips(self) -> None:
-        kernel, owners = self.kernel, self.owners
-        grid = [*kernel.batch, tiles_over(self.length, owners)]
-        with kernel.each("strip", grid) as (*matrix, strip):
-            if "content" in self.results and "query" not in self.results:
-                rows = _Strip("content", matrix, strip * owners)
-                with kernel.each("content_window", [tiles_over(self.length, self.window)]) as (n,):
-                    self.load(rows, n * self.window)
-            sides = [side for side in ("query", "key") if side in self.results]
-            if not sides:
+        kernel, strips, plain = self.kernel, self.strips, self.sides == ["plain"]
+        size = strips.window if plain else strips.bands
+        groups = tiles_over(self.length if plain else self.width, size)
+        grid = [*kernel.batch, tiles_over(self.length, strips.owners), groups]
+        with kernel.each("strip", grid) as (*matrix, strip, group):
+            self.matrix, self.first_owner = matrix, strip * strips.owners
+            if plain:
+                self.fetch("plain", group * size, tirx.min(self.length - group * size, size))
                 return
-            # Zeros on both sides of the window spare each owner its own bounds on a run.
-            padded = kernel.held([owners, self.window + 2 * owners], self.dtype)
-            zero = tirx.const(0, kernel.machine.storage(self.dtype))
-            kernel.step(
-                "margins",
-                [owners, 2, owners],
-                lambda o, end, x: store(padded, [o, end * (owners + self.window) + x], zero),
-            )
-            for side in sides:
-                with kernel.each(f"{side}_group", [tiles_over(self.width, self.runs)]) as (group,):
-                    self.sum_group(_Strip(side, matrix, strip * owners), group * self.runs, padded)
+            for side in self.sides:
+                self.sum_group(side, group * size)
 
-    def sum_group(self, strip: _Strip, first_run: Expr, padded: Buffer) -> None:
-        kernel, side, owners = self.kernel, strip.side, self.owners
-        last_run = self.width - 1
-        zero = tirx.const(0, self.real)
-        inner = kernel.held([owners, self.runs], self.real)
-        outer = kernel.held([2, owners, self.parts], self.real)
+    def band_start(self, side: str, band: Expr) -> Expr:
+        """The first other in a band of the strip's first owner. A query meets its slots backward."""
+        if side == "key":
+            return self.first_owner + self.kernel.index(self.starts[band])
+        return self.first_owner + 1 - self.kernel.index(self.starts[self.width - band])
+
+    def sum_group(self, side: str, first_band: Expr) -> None:
+        kernel, strips, run = self.kernel, self.strips, self.strips.run
+        owners, last_band, zero = strips.owners, self.width - 1, tirx.const(0, self.real)
+        inner = kernel.held([strips.bands, owners], self.real)
+        outer = kernel.held([owners, strips.parts, 2], self.real)
         kernel.fill(f"{side}_clear_inner", inner, lambda *_: zero)
         kernel.fill(f"{side}_clear_outer", outer, lambda *_: zero)
 
-        begin = let(tirx.max(self.run_start(strip, first_run), 0))
-        next_group = tirx.min(first_run + self.runs, self.width)
-        end = let(tirx.min(self.run_start(strip, next_group) + (owners - 1), self.length))
-        with kernel.each(f"{side}_window", [tiles_over(end - begin, self.window)]) as (count,):
-            first = begin + count * self.window
-            loaded = self.load(strip, first)
-            nothing = tirx.const(0, kernel.machine.storage(self.dtype))
+        # A diagonal is named by where it crosses the first owner, which may be outside the matrix.
+        next_band = tirx.min(first_band + strips.bands, self.width)
+        begin = let(tirx.max(self.band_start(side, first_band), -owners) // run) * run
+        end = let(tirx.min(self.band_start(side, next_band), self.length))
+        advance = strips.window - owners
+        with kernel.repeat(f"{side}_windows", tiles_over(tirx.max(end - begin, 0), advance)) as n:
+            first = begin + n * advance
+            diagonals = tirx.min(end - first, advance)
+            term = self.load_window(side, first, diagonals + owners)
 
-            def pad(o: Expr, x: Expr) -> None:
-                value = tirx.Select(first + x < self.length, loaded[o, x], nothing)
-                store(padded, [o, owners + x], value)
+            def start(band: Expr) -> Expr:
+                within = tirx.max(tirx.min(band, next_band), first_band)
+                return tirx.max(tirx.min(self.band_start(side, within) - first, diagonals), 0)
 
-            kernel.step(f"{side}_pad", loaded.shape, pad)
-            self.add_window(strip, first_run, first, padded, inner, outer)
+            def add_inner(b: Expr) -> None:
+                # The clamps leave the outer bands, and bands past the last, empty.
+                low = start(tirx.max(first_band + b, 1))
+                high = start(tirx.min(first_band + b + 1, last_band))
+                with T.serial(kernel.index(0), high - low, unroll=False) as step:
+                    for o in range(owners):
+                        store(inner, [b, o], inner[b, o] + term(o, low + step))
 
-        def write(o: Expr, run: Expr, total: Expr, wanted: Expr) -> None:
-            owner = strip.first_owner + o
-            slot = run if side == "key" else last_run - run
-            self.write(side, [*strip.matrix, owner, slot], total, wanted)
+            def add_outer(o: Expr, part: Expr) -> None:
+                for which, band in enumerate((kernel.index(0), last_band)):
+                    low, high = start(band) + part, start(band + 1)
+                    with T.serial(kernel.index(0), tiles_over(high - low, strips.parts)) as step:
+                        total = outer[o, part, which] + term(o, low + step * strips.parts)
+                        store(outer, [o, part, which], total)
 
-        def write_inner(o: Expr, r: Expr) -> None:
-            run = first_run + r
-            write(o, run, inner[o, r], tirx.all(run > 0, run < last_run))
+            kernel.step(f"{side}_add_inner", [strips.bands], add_inner)
+            kernel.step(f"{side}_add_outer", [owners, strips.parts], add_outer)
+        self.write_sums(side, first_band, inner, outer)
 
-        def write_outer(end: Expr, o: Expr) -> None:
-            total = reduce(add, (pieces[end, o, part] for part in range(self.parts)))
-            run = end * last_run
-            write(o, run, total, tirx.all(first_run <= run, run < first_run + self.runs))
+    def write_sums(self, side: str, first_band: Expr, inner: Buffer, outer: Buffer) -> None:
+        kernel, strips, last_band = self.kernel, self.strips, self.width - 1
 
-        pieces = kernel.held([2, owners, self.parts], self.real)
-        kernel.fill(f"{side}_pieces", pieces, lambda *at: outer[at])
+        def write(band: Expr, o: Expr, value: Expr, wanted: Expr) -> None:
+            owner, slot = self.first_owner + o, band if side == "key" else last_band - band
+            with when(tirx.all(owner < self.length, wanted)):
+                store(self.results[side], [*self.matrix, owner, slot], value)
+
+        def write_inner(b: Expr, o: Expr) -> None:
+            band = first_band + b
+            write(band, o, rounded[b, o], tirx.all(band > 0, band < last_band))
+
+        def write_outer(o: Expr, which: Expr) -> None:
+            total = reduce(add, (parts[o, part, which] for part in range(strips.parts)))
+            band = which * last_band
+            in_group = tirx.all(first_band <= band, band < first_band + strips.bands)
+            write(band, o, self.scaled(total), in_group)
+
+        rounded = kernel.held(inner.shape, self.dtype)
+        kernel.fill(f"{side}_round", rounded, lambda *at: self.scaled(inner[at]))
         kernel.step(f"{side}_write_inner", inner.shape, write_inner)
-        kernel.step(f"{side}_write_outer", [2, owners], write_outer)
+        parts = kernel.held(outer.shape, self.real)
+        kernel.fill(f"{side}_parts", parts, lambda *at: outer[at])
+        kernel.step(f"{side}_write_outer", [strips.owners, 2], write_outer)
 
-    def add_window(
-        self,
-        strip: _Strip,
-        first_run: Expr,
-        first: Expr,
-        padded: Buffer,
-        inner: Buffer,
-        outer: Buffer,
-    ) -> None:
-        """Adds the window that begins at other `first` to the sums of the runs that cross it."""
-        kernel, owners, last_run = self.kernel, self.owners, self.width - 1
-        filled = tirx.min(self.length - first, self.window)
+    def load_window(self, side: str, first: Expr, others: Expr) -> Lookup:
+        """Gives an owner's element on a diagonal of the window that starts at other `first`."""
+        kernel, strips = self.kernel, self.strips
+        fetched = self.fetch(side, first, others)
+        shape = [strips.owners, strips.window]
+        if strips.skew:
+            shape = [strips.window + strips.owners, strips.owners]
+        window = kernel.held(shape, self.dtype)
 
-        def start(run: Expr) -> Expr:
-            return self.run_start(strip, run) - first
+        def place(o: Expr, x: Expr) -> tuple[Expr, Expr]:
+            return (x - o + strips.owners, o) if strips.skew else (o, x)
 
-        def term(o: Expr, x: Expr) -> Expr:
-            return widen(padded[o, owners + x], self.dtype, kernel.machine, self.real)
+        def lay_out(*at: Expr) -> None:
+            first_of_run = _oriented(side, *self.locate(side, *at[:-1], 0))[1]
+            with when(strips.trim or first_of_run < others):
+                store(window, place(*_oriented(side, *self.locate(side, *at))), fetched[at])
 
-        def add_inner(r: Expr) -> None:
-            # The clamps leave the outer runs, and runs past the last, empty.
-            low = tirx.max(start(tirx.max(tirx.min(first_run + r, last_run), 1)), 1 - owners)
-            high = tirx.min(start(tirx.min(first_run + r + 1, last_run)), filled)
-            with T.serial(kernel.index(0), high - low) as step:
-                for o in range(owners):
-                    store(inner, [o, r], inner[o, r] + term(o, low + step + o))
+        kernel.step(f"{side}_window", self.extents(side, others), lay_out)
+        return lambda o, diagonal: self.widened(window[place(o, diagonal + o)])
 
-        def add_outer(end: Expr, o: Expr, part: Expr) -> None:
-            low = tirx.Select(end == 0, kernel.index(0), tirx.max(start(last_run) + o, 0)) + part
-            high = tirx.Select(end == 0, tirx.min(start(kernel.index(1)) + o, filled), filled)
-            with T.serial(kernel.index(0), tiles_over(high - low, self.parts)) as step:
-                total = outer[end, o, part] + term(o, low + step * self.parts)
-                store(outer, [end, o, part], total)
+    def fetch(self, side: str, first: Expr, others: Expr) -> Buffer:
+        """The strip's part of `grad` from other `first` on, with zeros outside the matrix."""
+        kernel, strips = self.kernel, self.strips
+        top, left = _oriented(side, self.first_owner, first)
 
-        kernel.step(f"{strip.side}_add_inner", [self.runs], add_inner)
-        kernel.step(f"{strip.side}_add_outer", outer.shape, add_outer)
+        def element(*at: Expr) -> tuple[list[Expr], Expr]:
+            """Its indices, and whether to touch it. All of a run has the same answer."""
+            row, column = self.locate(side, *at)
+            start = column if strips.trim else self.locate(side, *at[:-1], 0)[1]
+            tokens = (top + row, left + start)
+            inside = tirx.all(*(tirx.all(token >= 0, token < self.length) for token in tokens))
+            if not strips.trim:
+                inside = tirx.all(inside, _oriented(side, row, start)[1] < others)
+            return [*self.matrix, top + row, left + column], inside
 
-    def run_start(self, strip: _Strip, run: Expr) -> Expr:
-        """The first other in a run of the strip's first owner. A query meets its slots backward."""
-        if strip.side == "key":
-            return strip.first_owner + self.kernel.index(self.starts[run])
-        return strip.first_owner + 1 - self.kernel.index(self.starts[self.width - run])
+        def read(*at: Expr) -> Expr:
+            indices, inside = element(*at)
+            value = self.grad[tuple(indices)]
+            return tirx.if_then_else(inside, value, tirx.const(0, value.ty.dtype))
 
-    def load(self, strip: _Strip, first: Expr) -> Buffer:
-        """A window of `grad` by owner and other. Rows, while they are at hand, also give d_c2c."""
-        kernel, side = self.kernel, strip.side
+        def write(*at: Expr) -> None:
+            indices, inside = element(*at)
+            with when(inside):
+                store(self.results["content"], indices, scaled[at])
 
-        def element(o: Expr, x: Expr) -> Expr:
-            at = [tirx.min(token, self.length - 1) for token in (strip.first_owner + o, first + x)]
-            return self.grad[(*strip.matrix, *(at[::-1] if side == "key" else at))]
+        shape, extents = self.extents(side, strips.window), self.extents(side, others)
+        fetched = kernel.fill(f"{side}_fetch", kernel.held(shape, self.dtype), read, extents)
+        if "content" in self.results and side == self.sides[0]:
+            scaled = kernel.held(shape, self.dtype)
+            kernel.fill(
+                "scale", scaled, lambda *at: self.scaled(self.widened(fetched[at])), extents
+            )
+            kernel.step("content", extents, write)
+        return fetched
 
-        loaded = kernel.held([self.owners, self.window], self.dtype)
-        kernel.fill(f"{side}_load", loaded, element)
+    def extents(self, side: str, others: Expr) -> tuple[Expr, ...]:
+        """Of the blocks that move a window: rows and columns, or band, turn and place in a run."""
+        strips = self.strips
+        if strips.trim:
+            return _oriented(side, strips.owners, others)
+        return strips.bands, strips.owners * strips.window // strips.bands // strips.run, strips.run
 
-        def write_content(o: Expr, x: Expr) -> None:
-            value = widen(loaded[o, x], self.dtype, kernel.machine, self.real)
-            at = [*strip.matrix, strip.first_owner + o, first + x]
-            self.write("content", at, value, first + x < self.length)
+    def locate(self, side: str, *at: Expr) -> tuple[Expr, ...]:
+        """The row and column in a window, from coordinates within `extents`."""
+        strips = self.strips
+        if strips.trim:
+            return at
+        band, turn, lane = at
+        piece = turn * strips.bands + band
+        across = _oriented(side, strips.owners, strips.window)[1] // strips.run
+        return piece // across, piece % across * strips.run + lane
 
-        if side != "key" and "content" in self.results:
-            kernel.step(f"{side}_write_content", loaded.shape, write_content)
-        return loaded
+    def widened(self, stored: Expr) -> Expr:
+        return widen(stored, self.dtype, self.kernel.machine, self.real)
 
-    def write(self, side: str, at: list[Expr], total: Expr, wanted: Expr) -> None:
-        value = narrow(let(total * self.scale), self.dtype, self.kernel.machine)
-        with when(tirx.all(at[-2] < self.length, wanted)):
-            store(self.results[side], at, value)
+    def scaled(self, total: Expr) -> Expr:
+        return narrow(total * self.scale, self.dtype, self.kernel.machine)
+
+
+def _oriented(side: str, first: Expr, second: Expr) -> tuple[Expr, Expr]:
+    """Turns (owner, other) into (row, column) of `grad`, and back."""
+    return (second, first) if side == "key" else (first, second)

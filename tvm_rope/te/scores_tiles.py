@@ -14,6 +14,8 @@ from tvm.tirx.script import builder as T
 
 from .builder import Buffer, Definition, Expr, Machine, let, store
 
+Lookup = Callable[..., Expr]
+
 
 class Tiled(Definition):
     """A definition whose scratch and stages are emitted at once, inside the current tile."""

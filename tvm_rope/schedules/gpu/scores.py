@@ -7,19 +7,24 @@ loads are in flight together.
 
 from tvm import s_tir, tirx
 
-from ...spec import ITEMSIZE, ArraySpec, Knobs, Regimes
+from ...spec import ArraySpec, Knobs, Regimes
 from ...spec.scores import ScoresSpec
 from ...te.scores import Tiling, define
 from .. import Hardware
-from ..scores_blocks import outside_vectors, own_loops, place, share_out, sides
+from ..scores_blocks import give_to_threads, launch, place, share_out, shared_itemsize, sides
 
 
 def defaults(spec: ScoresSpec, hardware: Hardware) -> Regimes:
-    return {0: {"rows": 64, "columns": 64, "threads": 128}}
+    return {0: {"rows": 64, "columns": 64, "threads": 128, "resident": 768}}
 
 
 def choices(spec: ScoresSpec, hardware: Hardware) -> dict[str, list[int]]:
-    return {"rows": [16, 32, 64], "columns": [32, 64, 128], "threads": [64, 128, 256]}
+    return {
+        "rows": [16, 32, 64],
+        "columns": [32, 64, 128],
+        "threads": [64, 128, 256],
+        "resident": [512, 768, 1024],
+    }
 
 
 def lower(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
@@ -38,14 +43,10 @@ def lower(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     if "key_window" in shared:
         _stagger(sch, "key_window", tiling.window_run)
     if shared:
-        share_out(sch, "slots", tiling.patches, 1)
+        share_out(sch, "slots", tiling.patches)
     for name, run in vectors.items():
-        patch, *inner = outside_vectors(sch, name, run)
-        sch.bind(patch, "threadIdx.x")
-        for loop in inner:
-            sch.unroll(loop)
-    sch.bind(own_loops(sch, "tile")[0], "blockIdx.x")
-    return sch.mod["main"]
+        give_to_threads(sch, name, run)
+    return launch(sch, "tile", hardware, max(knobs["resident"] // tiling.patches, 1))
 
 
 def _tiling(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> Tiling:
@@ -56,8 +57,7 @@ def _tiling(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> Tiling:
 
     run, window_run = run_of(spec.c2c), run_of(spec.c2p or spec.p2c) if spec.gradual else 0
     rows, columns = knobs["rows"], knobs["columns"]
-    # Where there are no narrow types, scratch holds each element in a word.
-    itemsize = max(ITEMSIZE[spec.c2c.dtype], 4 if hardware.target == "vulkan" else 1)
+    itemsize = shared_itemsize(spec.c2c.dtype, hardware)
     while 2 * (rows + 16) * (columns + 16) * itemsize > hardware.shared_bytes:
         rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
     across = min(columns // run, 32)
