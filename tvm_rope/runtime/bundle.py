@@ -151,7 +151,7 @@ def existing(folder: Path, target: str, arch: str) -> dict[str, Stored]:
 
 
 def write(folder: Path, target: str, arch: str, added: Mapping[str, Stored]) -> None:
-    """The manifest changes last, and in one step, so an interrupted export leaves the old bundle."""
+    """The manifest changes last and in one step: an interrupted export leaves the old bundle."""
     before = existing(folder, target, arch)
     entries = []
     for name, (kernel, source) in {**before, **added}.items():

@@ -9,6 +9,7 @@ import warnings
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from filelock import FileLock
@@ -29,6 +30,21 @@ def user_folder(log_dir: Folder | None = None) -> Path:
     chosen = log_dir or os.environ.get("TVM_ROPE_LOGS")
     default = user_data_path("tvm_rope") / "tuning_logs"
     return Path(chosen or default).expanduser().absolute()
+
+
+def writable_folder(label: str, path: Folder) -> Path:
+    """Creates it if need be, so that a mistake shows before any long work."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{label} is a {type(path).__name__}; expected a path")
+    folder = Path(path).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(
+            f"{label} is {str(path)!r}; expected a folder that can be written ({error.strerror})"
+        ) from None
+    return folder
 
 
 def winners_path(folder: Path, target: str, arch: str) -> Path:
