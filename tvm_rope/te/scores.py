@@ -1,6 +1,6 @@
 """out[i, j] = scale * (c2c[i, j] + c2p[i, slot(i - j)] + p2c[j, slot(i - j)]), tile by tile.
 
-A `tile` is divided into patches. Its blocks, in order; all but `slots` have the patch as first axis:
+A `tile` is divided into patches. Its blocks in order, all but `slots` with the patch as first axis:
 
 - `content` reads c2c;
 - `slots` looks up the slot of each diagonal;

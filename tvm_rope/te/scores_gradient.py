@@ -97,7 +97,7 @@ class _Gradient:
                 self.sum_group(side, group * size)
 
     def band_start(self, side: str, band: Expr) -> Expr:
-        """The first other in a band of the strip's first owner. A query meets its slots backward."""
+        """A band's first other, for the strip's first owner. A query meets its slots backward."""
         if side == "key":
             return self.first_owner + self.kernel.index(self.starts[band])
         return self.first_owner + 1 - self.kernel.index(self.starts[self.width - band])
