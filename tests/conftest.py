@@ -28,6 +28,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.setdefault("TVM_ROPE_CACHE", str(config.rootpath / ".pytest_cache" / "kernels"))
+    os.environ["TVM_ROPE_LOGS"] = str(config.rootpath / ".pytest_cache" / "logs")
 
 
 def pytest_generate_tests(metafunc):

@@ -11,7 +11,7 @@ from ..spec.kernel import Launch
 from .entry import Driver
 from .lowering import generate_device_code, lower_for_gpu
 
-DRIVER = Driver(2, "cuLaunchKernel", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+DRIVER = Driver(2, "cuLaunchKernel", "cuCtxGetCurrent", "cuCtxSetCurrent")
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 _INSTALL = "compiling for cuda needs NVRTC and the CUDA headers: install tvm_rope's cuda extra"
 
@@ -37,6 +37,7 @@ def cuda_source(
 
 
 def _compile(source: str, arch: str) -> bytes:
+    arch = "sm_90a" if arch == "sm_90" else arch  # Hopper's own instructions; there is no other 9.x
     try:
         from cuda import pathfinder
         from cuda.bindings import nvrtc

@@ -33,8 +33,9 @@ class Driver(NamedTuple):
 
     device_type: int
     launch: str
-    push_context: str
-    pop_context: str
+    get_context: str
+    set_context: str
+    """A context is whatever makes a device current in a thread: for HIP, its number."""
 
 
 def pointer(word: Expr, dtype: str = "void") -> Expr:
@@ -104,15 +105,20 @@ def gpu_entry(driver: Driver) -> bytes:
         stream = tirx.call_extern("int64", "TVMFFIEnvGetStream", driver.device_type, device)
         sizes = [header[field].astype("uint32") for field in HEADER[HEADER.index("blockIdx.x") :]]
         arguments = [header["function"], *sizes, stream, address_of(addresses), T.int64(0)]
-        status = stack(2)
+        status, previous = stack(1), stack(1)
 
         def call(function: str, *values: Expr) -> Expr:
             return tirx.call_extern("int32", function, *values).astype("int64")
 
-        store(status, [0], call(driver.push_context, header["context"]))
+        store(previous, [0], T.int64(0))  # a driver may write only the low half
+        store(status, [0], call(driver.get_context, address_of(previous)))
+        elsewhere = let((status[0] == 0) & (previous[0] != header["context"]))
+        with when(elsewhere):
+            store(status, [0], call(driver.set_context, header["context"]))
         with when(status[0] == 0):
             store(status, [0], call(driver.launch, *arguments))
-            T.evaluate(call(driver.pop_context, address_of(status, 1)))
+            with when(elsewhere):
+                T.evaluate(call(driver.set_context, previous[0]))
         return status[0]
 
     module = tvm.IRModule({ENTRY: define_entry(ENTRY, launch)})

@@ -35,7 +35,7 @@ def native_module(
     for name, function in functions.items():
         share, arguments = _one_share(lower(name, function, aliases, target)[name])
         natives.append(share.with_attr("global_symbol", f"{name}_share"))
-        natives += [_worker(name, share), _entry(name, len(arguments))]
+        natives += [_worker(name, share), _entry(name, share.params[:-2])]
         launches.append([Launch(name, arguments, {})])
     module = tvm.IRModule({str(each.attrs["global_symbol"]): each for each in natives})
     return generate_host_code(module, target), launches
@@ -105,18 +105,21 @@ def _unpack(word: Expr, parameter: tirx.Var) -> Expr:
     return tirx.reinterpret(str(dtype), word.astype(f"int{dtype.bits}"))
 
 
-def _entry(name: str, count: int) -> tirx.PrimFunc:
+def _entry(name: str, parameters: list[tirx.Var]) -> tirx.PrimFunc:
     def launch(header: Header, frame: Buffer) -> Expr:
         allowed = tirx.call_extern("int32", "omp_get_max_threads")
         wanted = tirx.min(header["threads"], words_at(header["context"])[0])
         threads = let(tirx.min(wanted.astype("int32"), allowed))
-        store(frame, [count], threads.astype("int64"))
+        store(frame, [len(parameters)], threads.astype("int64"))
         with T.If(threads > 1):
             with T.Then():
                 team = (header["function"], address_of(frame), threads, 0)
                 T.evaluate(tirx.call_extern("int32", "GOMP_parallel", *team))
             with T.Else():
-                T.evaluate(tirx.call_extern("int32", name, address_of(frame)))
+                # Not through the worker: once inlined, LLVM takes its frame for other memory.
+                values = [_unpack(frame[i], parameter) for i, parameter in enumerate(parameters)]
+                alone = (tirx.const(0, "int64"), tirx.const(1, "int64"))
+                T.evaluate(tirx.call_extern("void", f"{name}_share", *values, *alone))
         return tirx.const(0, "int32")
 
     return define_entry(f"{name}_{ENTRY}", launch)

@@ -36,7 +36,8 @@ def lower(
     module = tirx.transform.BindTarget(target.with_host("llvm"))(tvm.IRModule({name: function}))
     # LLVM and NVRTC find common subexpressions faster, and TVM's pass hides vector alignment.
     with tvm.transform.PassContext(config={"tirx.disable_cse_tir": True}, disabled_pass=_SKIPPED):
-        return _PIPELINE(module)
+        module = _PIPELINE(module)
+    return tvm.IRModule({key: _fixed_scratch(it) for key, it in module.functions.items()})
 
 
 def lower_for_gpu(
@@ -63,28 +64,46 @@ def generate_host_code(module: tvm.IRModule, target: Target) -> Any:
     return codegen_build(_finish_host()(tirx.transform.BindTarget(target)(module)), target)
 
 
+def formula(value: Any, bound: Mapping[Any, Any] | None = None) -> Formula:
+    """An expression of the kernel's scalars as plain data. `bound` resolves other variables."""
+    kind = type(value).__name__
+    if kind in OPERATIONS:
+        return [kind, formula(value.a, bound), formula(value.b, bound)]
+    if kind == "Var":
+        return formula(bound[value], bound) if bound and value in bound else value.name
+    return formula(value.value, bound) if kind == "Cast" else value.value
+
+
 def _share_arrays(function: tirx.PrimFunc, aliases: Mapping[str, str]) -> tirx.PrimFunc:
     """A schedule needs distinct inputs and outputs, so they become one array only afterwards."""
     if not aliases:
         return function
     by_name = {parameter.name: parameter for parameter in function.params}
     same = {by_name[output]: by_name[source] for output, source in aliases.items()}
-    body = tvm_ffi.structural_map(function.body, (tirx.Var, lambda var: same.get(var, var)))
     parameters = [parameter for parameter in function.params if parameter.name not in aliases]
-    return tirx.PrimFunc(parameters, body, attrs=function.attrs)
+    return tirx.PrimFunc(parameters, _substitute(function.body, same), attrs=function.attrs)
+
+
+def _fixed_scratch(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM cuts a tile's scratch down to `min(tokens, tile)`, but can allocate only fixed sizes."""
+    bound, fixed = tvm.sym.Analyzer().const_int_bound, {}
+    for old in (allocation.buffer for allocation in collect(function.body, tirx.AllocBuffer)):
+        if not isinstance(size := old.shape[0], tirx.IntImm):
+            shape = [bound(size).max_value]
+            fixed[old] = tirx.decl_buffer(
+                shape, old.dtype, old.name, scope=old.scope(), layout=None
+            )
+    return function.with_body(_substitute(function.body, fixed))
+
+
+def _substitute(body: tirx.Stmt, variables: Mapping[Any, Any]) -> tirx.Stmt:
+    if not variables:
+        return body
+    return tvm_ffi.structural_map(body, (tirx.Var, lambda it: variables.get(it, it)))
 
 
 def _launches(host: tirx.PrimFunc, kernels: Mapping[str, tirx.PrimFunc]) -> list[Launch]:
     bound = {bind.var: bind.value for bind in collect(host.body, tirx.Bind)}
-
-    def formula(value: Any) -> Formula:
-        kind = type(value).__name__
-        if kind in OPERATIONS:
-            return [kind, formula(value.a), formula(value.b)]
-        if kind == "Var":
-            return formula(bound[value]) if value in bound else value.name
-        return formula(value.value) if kind == "Cast" else value.value
-
     launches = []
     for call in collect(host.body, tvm.ir.Call):
         if call.op.name != "tirx.call_ffi_kernel":
@@ -92,12 +111,14 @@ def _launches(host: tirx.PrimFunc, kernels: Mapping[str, tirx.PrimFunc]) -> list
         name, *values = call.args
         kernel = kernels[name.value]
         arguments = [
-            (str(parameter.ty), formula(value))
+            (str(parameter.ty), formula(value, bound))
             if isinstance(parameter.ty, tvm.ir.PrimType)
             else (POINTER, parameter.name.removesuffix("_ptr"))
             for parameter, value in zip(kernel.params, values, strict=False)
         ]
         tags = map(str, kernel.attrs["tirx.kernel_launch_params"])
-        extents = dict(zip(tags, map(formula, values[len(arguments) :]), strict=True))
+        extents = dict(
+            zip(tags, [formula(it, bound) for it in values[len(arguments) :]], strict=True)
+        )
         launches.append(Launch(name.value, arguments, extents))
     return launches

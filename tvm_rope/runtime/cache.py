@@ -15,6 +15,7 @@ from platformdirs import user_cache_path
 
 from ..spec import Regimes, Spec
 from ..spec.kernel import Kernel
+from .launcher import TARGETS
 
 _PACKAGE = Path(__file__).parent.parent
 _OPERATORS = {"rope", "scores", "attention"}
@@ -34,7 +35,14 @@ def cached_kernel(spec: Spec, target: str, arch: str, regimes: Regimes | None = 
 
         return compile_kernel(spec, target, arch, regimes)
 
-    identity = (spec, target, arch, regimes, _sources(spec.operator), _tool_versions(target))
+    identity = (
+        spec,
+        target,
+        arch,
+        regimes,
+        source_digest(spec.operator, target),
+        _tool_versions(target),
+    )
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:40]
     path = cache_folder() / f"{spec.operator}-{name}.kernel"
     return _read(path) or _fill(path, compile_it)
@@ -78,9 +86,9 @@ def _write(path: Path, kernel: Kernel) -> None:
 
 
 @functools.cache
-def _sources(operator: str) -> str:
-    """A digest of the code that compiles `operator`: all but the files named after another."""
-    others = tuple(_OPERATORS - {operator.partition("_")[0]})
+def source_digest(operator: str, target: str) -> str:
+    """A digest of the code that compiles them: all but the files named after others."""
+    others = tuple({*_OPERATORS, *TARGETS} - {operator.partition("_")[0], target})
     folders = ("spec", "te", "schedules", "compiler")
     paths = [path for folder in folders for path in (_PACKAGE / folder).rglob("*.py")]
     digest = hashlib.sha256()

@@ -48,6 +48,9 @@ class Bound(NamedTuple):
 class Executor:
     """Runs operators on `target`, or with None on the target that suits the arrays' device."""
 
+    origin = ""
+    """Where its kernels come from; see `origins`."""
+
     def __init__(self, target: str | None, kernels: Kernels, arch: str | None = None) -> None:
         self.target, self.arch = target, arch
         self.kernel = functools.cache(kernels)
@@ -60,12 +63,13 @@ class Executor:
         if not direct and torch_is_watching() and any(map(_is_tensor, arrays.values())):
             return self.through_torch(operator, options, arrays, offset)
         signature: list[Any] = [operator, options, *arrays]
-        addresses, exported = [], []
+        addresses, exported, recorded = [], [], False
         try:
             for array in arrays.values():
                 kind = type(array)
                 if kind is Tensor or kind is Parameter:
                     if array.requires_grad and not direct and torch.is_grad_enabled():
+                        recorded = True
                         break
                     address = array.data_ptr()
                     signature += (
@@ -91,6 +95,8 @@ class Executor:
         except (BufferError, RuntimeError) as error:
             name = list(arrays)[len(addresses)]
             raise TypeError(f"{name} is not a plain strided array of numbers: {error}") from None
+        if recorded:
+            return self.through_torch(operator, options, arrays, offset)
         if len(addresses) < len(arrays):
             return self._indirectly(operator, options, arrays, offset, direct)
 
@@ -100,6 +106,8 @@ class Executor:
         except (KeyError, TypeError):  # the planner names an option that cannot be hashed
             bound = None
         if bound is None:
+            if not direct and any(_is_tensor(it) and it.is_meta for it in arrays.values()):
+                return self.through_torch(operator, options, arrays, offset)
             bound = self._bind(operator, options, arrays, addresses)
             if len(self._plans) >= _MAX_PLANS:
                 self._plans = dict(list(self._plans.items())[_MAX_PLANS // 2 :])
@@ -140,13 +148,15 @@ class Executor:
                 raise ValueError(
                     f"{label} is on {place}; the {target} target needs {expected} arrays"
                 )
+            if info.dtype in getattr(launcher, "missing_dtypes", ()):
+                raise TypeError(f"{label} has dtype {info.dtype}, which the {target} target lacks")
             if info.device != device and info.device[0] == device[0]:
                 raise ValueError(f"{label} is on {place}, but {first_name} is on {_spell(device)}")
         overlaps, run = Overlaps(plan, infos), None
         if plan.spec:
             arch = launcher.arch(device, self.arch)
 
-            def find(spec: Spec) -> Kernel:
+            def find(spec: Spec, arch: str = arch) -> Kernel:
                 return self.kernel(spec, target, arch)
 
             run = launcher.bind(find(plan.spec), plan, [*arrays, *plan.fresh], device, find)

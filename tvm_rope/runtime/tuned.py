@@ -12,7 +12,7 @@ from ..spec.entry import EntrySpec
 from ..spec.kernel import Kernel
 from ..spec.rope import RopeSpec
 from . import logs
-from .cache import _sources, cache_folder, cached_kernel
+from .cache import cache_folder, cached_kernel, source_digest
 from .spec_json import encode, spell
 
 _logger = logging.getLogger("tvm_rope")
@@ -94,7 +94,7 @@ def _as_measured(spec: Spec) -> Spec:
 
 def _is_current(record: logs.Record, spec: Spec, target: str, arch: str) -> bool:
     """Only TVM can tell, so the verdict is kept beside the kernels until the sources change."""
-    identity = spell([record, target, arch, _sources(spec.operator)])
+    identity = spell([record, target, arch, source_digest(spec.operator, target)])
     path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:40]}.verdict"
     with suppress(OSError, ValueError):
         if (stored := path.read_text()) in _VERDICTS.values():
