@@ -1,4 +1,4 @@
-"""Other implementations of disentangled attention, each as a call on ready q, k, v and tables.
+"""Implementations of disentangled attention, each as a call on ready q, k, v and tables.
 
 All use DeBERTa-v3's distances, and include their products with the position tables.
 """
@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+
+from tvm_rope import disentangled_attention
 
 HEADS, HEAD_DIM, SPAN, MAX_DISTANCE = 12, 64, 256, 512
 SCALE = (3 * HEAD_DIM) ** -0.5
@@ -32,6 +34,12 @@ class Inputs:
         mask = torch.ones(batch, length, dtype=torch.bool, device=device)
         q, k, v = (heads(batch, length) for _ in range(3))
         return cls(q, k, v, heads(2 * SPAN), heads(2 * SPAN), mask)
+
+
+def tvm_rope(x: Inputs) -> Call:
+    return lambda: disentangled_attention(
+        x.q, x.k, x.v, x.pos_key, x.pos_query, scale=SCALE, max_distance=MAX_DISTANCE, mask=x.mask
+    )
 
 
 def flashdeberta(x: Inputs) -> Call:
@@ -63,6 +71,35 @@ def disentangled_flash(x: Inputs, tuning: str = "auto") -> Call:
 
     def call() -> torch.Tensor:
         context, _ = module.forward_prepared(projected[0], x.mask, plan)
+        return context.unflatten(2, (HEADS, HEAD_DIM)).transpose(1, 2)
+
+    return call
+
+
+def transformers(x: Inputs) -> Call:
+    """Its attention module with the projections taken out, and the mask and distances ready."""
+    from transformers import DebertaV2Config
+    from transformers.models.deberta_v2 import modeling_deberta_v2 as modeling
+
+    config = DebertaV2Config(
+        hidden_size=HEADS * HEAD_DIM,
+        num_attention_heads=HEADS,
+        relative_attention=True,
+        position_buckets=SPAN,
+        max_relative_positions=MAX_DISTANCE,
+        pos_att_type=["c2p", "p2c"],
+    )
+    module = modeling.DisentangledSelfAttention(config).eval()
+    ready = {"query": x.q, "key": x.k, "value": x.v}
+    ready |= {"pos_key": x.pos_key[None], "pos_query": x.pos_query[None]}
+    for name, array in ready.items():
+        delattr(module, f"{name}_proj")
+        setattr(module, f"{name}_proj", lambda _, array=array: array.transpose(1, 2).flatten(2))
+    mask = x.mask[:, None, None] & x.mask[:, None, :, None]
+    distances = modeling.build_relative_position(x.q, x.k, SPAN, MAX_DISTANCE)
+
+    def call() -> torch.Tensor:
+        context, _ = module(x.q, mask, relative_pos=distances, rel_embeddings=x.pos_key[0])
         return context.unflatten(2, (HEADS, HEAD_DIM)).transpose(1, 2)
 
     return call

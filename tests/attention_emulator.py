@@ -27,6 +27,7 @@ BINARY = {
     tirx.NE: operator.ne,
     tirx.And: operator.and_,
     tirx.BitwiseAnd: operator.and_,
+    tirx.BitwiseOr: operator.or_,
     tirx.BitwiseXor: operator.xor,
     tirx.LShift: operator.lshift,
     tirx.RShift: operator.rshift,
@@ -80,6 +81,7 @@ class Emulator:
     def __init__(self, function, arguments):
         self.values = {parameter: arguments[parameter.name] for parameter in function.params}
         self.arrays = []  # a pointer is a place in this list and a 48-bit byte offset
+        self.started, self.committed = [], []  # products that run in the background
         self.run = self.statement(function.body)
         self.products = 0
 
@@ -101,6 +103,9 @@ class Emulator:
         if type(node) in BINARY:
             apply, a, b = BINARY[type(node)], self.expression(node.a), self.expression(node.b)
             return lambda: apply(a(), b())
+        if isinstance(node, tirx.Not):
+            value = self.expression(node.a)
+            return lambda: ~value()
         if isinstance(node, tirx.Cast):
             value, dtype = self.expression(node.value), node.ty.dtype
             return lambda: value().astype(dtype)
@@ -150,6 +155,7 @@ class Emulator:
             "reinterpret": lambda value: value.view(dtype or np.uint64),
             "popcount": lambda value: np.bitwise_count(value).astype(dtype),
             "tvm_warp_shuffle_xor": lambda _, value, lanes, *widths: value[self.thread ^ lanes],
+            "tvm_warp_shuffle": lambda _, value, lane, *widths: value[self.warp * 32 + lane],
             "ballot_sync": lambda _, flags: np.repeat(
                 ((flags != 0).reshape(-1, 32) << LANES).sum(1).astype(np.uint32), 32
             ),
@@ -185,7 +191,7 @@ class Emulator:
 
         def allocate():
             if is_local:
-                self.values[buffer] = np.full((size, len(self.thread)), 12345, dtype)
+                self.values[buffer] = np.full((size, len(self.thread)), 123, dtype)
             else:
                 self.shared = SharedMemory(size)
 
@@ -229,12 +235,21 @@ class Emulator:
         words = {argument.value for argument in node.args if isinstance(argument, ir.StringImm)}
         operands = [argument for argument in node.args if not isinstance(argument, ir.StringImm)]
         half = "bf16" if words & {"bf16", "bf16x2"} else "f16"
+        if name.startswith(("wgmma_f16", "wgmma_bf16")):
+            return self.start_product(operands, node, half)
+        if name in ("wgmma_noop_barrier", "wgmma_fence", "bar_warp_sync"):
+            return lambda: None
         results, function = {
+            "fence_proxy": (0, lambda: None),
+            "wgmma_commit_group": (0, self.commit),
+            "wgmma_wait_group": (0, self.await_products),
+            "stmatrix": (0, self.store_matrices),
             "tvm_storage_sync": (0, lambda *_: self.shared.barrier()),
             "cp_async_wait_all": (0, lambda: self.shared.in_flight.fill(False)),
             "cp_async_cg_src_size": (0, self.copy),
             "st": (0, self.store_shared),
-            "st_vec": (0, self.store_global),
+            "st_vec": (0, self.store_pieces if "shared" in words else self.store_global),
+            "ld": (1, lambda address: [self.shared.read(self.each(address // 2), self.warp)]),
             "ld_vec": (4, lambda address: self.pieces(address).view(np.uint32).T),
             "ldmatrix": (4, lambda address: self.load_matrices(address, "trans" in words)),
             "mma": (4, lambda *registers: self.multiply(registers, half)),
@@ -247,7 +262,7 @@ class Emulator:
         }[name]
         outputs = [self.assign(result.source, result.indices) for result in operands[:results]]
         inputs = [self.expression(operand) for operand in operands[results:]]
-        may_diverge = name in ("ld_vec", "st_vec")
+        may_diverge = name in ("ld_vec", "st_vec", "stmatrix") or name.startswith(("cvt", "ex2"))
 
         def execute():
             assert may_diverge or self.active.all(), f"{name} in a divergent branch"
@@ -276,6 +291,17 @@ class Emulator:
         bits = word.view(np.uint16).reshape(-1, 2)
         self.shared.write(self.span(address // 2, 2), self.warp[:, None], bits)
 
+    def store_pieces(self, address, *words):
+        self.write_pieces(address, np.stack([self.each(word) for word in words], 1))
+
+    def store_matrices(self, address, *words):
+        assert len(np.unique(self.warp[self.active])) * 32 == self.active.sum()
+        self.write_pieces(address, np.stack(words).reshape(4, -1, 8, 4).swapaxes(0, 1))
+
+    def write_pieces(self, address, words):
+        at, bits = self.span(address // 2, 8), words.reshape(-1, 4).view(np.uint16)
+        self.shared.write(at[self.active], self.warp[self.active, None], bits[self.active])
+
     def store_global(self, pointer, *words):
         array, offset = self.dereference(pointer)
         bits = np.stack(words, 1).view(np.uint16)
@@ -296,3 +322,48 @@ class Emulator:
         a, b = np.block([[a0, a2], [a1, a3]]), np.block([b0, b1]).swapaxes(1, 2)
         product = (a @ b).reshape(-1, 2, 32, 2)
         return [registers[6 + n] + product[:, n // 2, :, n % 2].ravel() for n in range(4)]
+
+    def start_product(self, operands, node, half):
+        """wgmma. It takes effect at the latest moment allowed, when it is waited for."""
+        *sums, a0, a1, a2, a3, descriptor, add, _, _, by_rows = operands
+        outputs = [self.assign(each.source, each.indices) for each in sums]
+        sums, left = (list(map(self.expression, part)) for part in (sums, (a0, a1, a2, a3)))
+        descriptor, add = self.expression(descriptor), self.expression(add)
+
+        def finish(descriptors):
+            self.products += 1
+            a0, a1, a2, a3 = (
+                to_float(word().view(np.uint16), half).reshape(-1, 8, 8) for word in left
+            )
+            at = np.stack([described(int(it), 2 * len(sums), int(by_rows)) for it in descriptors])
+            b = to_float(self.shared.read(at, np.arange(len(at))[:, None, None]), half)
+            product = (np.block([[a0, a2], [a1, a3]]) @ b).reshape(len(at), 2, 8, -1, 4, 2)
+            for n, (output, before) in enumerate(zip(outputs, sums, strict=True)):
+                output(product[:, n // 2 % 2, :, n // 4, :, n % 2].ravel() + (add() and before()))
+
+        def start():
+            descriptors = self.each(descriptor()).reshape(-1, 128)
+            assert self.active.all() and (descriptors == descriptors[:, :1]).all()
+            self.started.append(lambda: finish(descriptors[:, :4].ravel()))
+
+        return start
+
+    def commit(self):
+        self.committed.append(self.started)
+        self.started = []
+
+    def await_products(self, leave):
+        while len(self.committed) > leave:
+            for finish in self.committed.pop(0):
+                finish()
+
+
+def described(descriptor, width, by_rows):
+    """The offsets of the 16 x `width` matrix that a wgmma descriptor names."""
+    start, eight_rows = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 32))
+    row_bytes = {1: 128, 2: 64}[descriptor >> 62]
+    depth, across = np.arange(16)[:, None], np.arange(width)
+    row, column = (depth, across) if by_rows else (across, depth)
+    assert 2 * column.max() < row_bytes
+    address = start + row // 8 * eight_rows + row % 8 * row_bytes + 2 * column
+    return (address ^ (address >> 7) % (row_bytes // 16) << 4) // 2

@@ -4,17 +4,19 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from ..slots import Slots, slots_for
+from ..slots import slots_for
+from ..spec import FLOATS
 from ..spec.attention import HEAD_DIMS, TABLES, AttentionSpec
 from ..spec.plan import ArrayInfo, Options, Plan
 from . import Scalars, fresh_like, lanes_of, one_of, require_dtype, require_shape
 
 DTYPES = {"cuda": ("float16", "bfloat16"), "llvm": ("float16", "bfloat16", "float32")}
-MASK_DTYPES = ("bool", "int8", "uint8", "int16", "int32", "int64", *DTYPES["llvm"], "float64")
+MASK_DTYPES = ("bool", "int8", "uint8", "int16", "int32", "int64", *FLOATS)
 # Tokens, distances and tiles are counted in int32.
 MAX_LENGTH = 1 << 30
 MAX_ROWS = 1 << 36
 _TILE_ROWS = 32
+_MAX_ROW_STRIDE = 1 << 31
 
 
 def plan(options: Options, arrays: Mapping[str, ArrayInfo], target: str) -> Plan:
@@ -23,7 +25,9 @@ def plan(options: Options, arrays: Mapping[str, ArrayInfo], target: str) -> Plan
             f"disentangled_attention has no kernel for the {target} target; "
             f"expected {one_of(DTYPES)}. Use disentangled_scores between your own matmuls"
         )
-    slots = check(options, arrays)
+    check(options, arrays)
+    spans = [arrays[name].shape[1] // 2 for name in TABLES if name in arrays]
+    slots = slots_for(spans[0], options[1]) if spans else slots_for(1, None)  # type: ignore[arg-type]
     q = arrays["q"]
     batch, heads, length, head_dim = q.shape
     if q.dtype not in DTYPES[target]:
@@ -44,10 +48,12 @@ def plan(options: Options, arrays: Mapping[str, ArrayInfo], target: str) -> Plan
     specs: dict[str, Any] = dict.fromkeys((*TABLES, "mask"))
     for name, info in {**arrays, **fresh}.items():
         if name == "mask":
-            specs[name] = scalars.indices(name, info)
+            specs[name] = scalars.array(name, info, lanes=1)
         else:
             # A row is copied 16 bytes at a time or else number by number: two kernels, not four.
-            whole = lanes_of([info]) * info.itemsize == 16
+            whole = (
+                lanes_of([info]) * info.itemsize == 16 and 0 <= info.strides[-2] < _MAX_ROW_STRIDE
+            )
             specs[name] = scalars.array(name, info, lanes=None if whole else 1)
     return Plan(
         AttentionSpec(head_dim, **specs),
@@ -59,9 +65,9 @@ def plan(options: Options, arrays: Mapping[str, ArrayInfo], target: str) -> Plan
     )
 
 
-def check(options: Options, arrays: Mapping[str, ArrayInfo]) -> Slots:
-    """What holds for the fused and the composed path alike. Returns the distances' slots."""
-    scale, max_distance, dropout = options
+def check(options: Options, arrays: Mapping[str, ArrayInfo]) -> None:
+    """What holds for the fused and the composed path alike."""
+    scale, _, dropout = options
     for name, value in (("scale", scale), ("dropout", dropout)):
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"{name} is {value!r}; expected a number")
@@ -71,6 +77,7 @@ def check(options: Options, arrays: Mapping[str, ArrayInfo]) -> Slots:
         raise ValueError(f"dropout is {dropout}; expected a probability, from 0 to 1")
 
     q = arrays["q"]
+    require_dtype("q", q, FLOATS)
     if len(q.shape) != 4:
         raise ValueError(f"q has shape {list(q.shape)}; expected [batch, heads, length, channels]")
     batch, heads, length, head_dim = q.shape
@@ -83,11 +90,10 @@ def check(options: Options, arrays: Mapping[str, ArrayInfo]) -> Slots:
         require_shape("mask", arrays["mask"], (batch, length), why="for q's batch and length")
         require_dtype("mask", arrays["mask"], MASK_DTYPES)
     if not tables:
-        return slots_for(1, None)
+        return
     first, shape = tables[0], arrays[tables[0]].shape
     if len(shape) != 3 or (shape[0], shape[2]) != (heads, head_dim) or shape[1] % 2:
         raise ValueError(
             f"{first} has shape {list(shape)}; expected [{heads}, 2 * span, {head_dim}] to match q"
         )
     require_shape(tables[-1], arrays[tables[-1]], shape, why=f"like {first}")
-    return slots_for(shape[1] // 2, max_distance)  # type: ignore[arg-type]

@@ -22,6 +22,8 @@ from tvm.tirx.script import builder as T
 
 Formula = Callable[..., Expr]
 ZERO = tirx.const(0.0, "float32")
+HEADROOM = 8.0
+"""Weights may grow to 2^8 before the sums are scaled down, which is then seldom needed."""
 
 
 @dataclass(frozen=True)
@@ -115,19 +117,21 @@ class _Task:
             live, count = self.liveness("key", tile * keys, keys)
             with _when(count > 0):
                 self.keys = self.load("keys", self.x.k, tile * keys, keys)
-                # Zeros, because a weight of zero does not cancel a NaN left in the padding.
-                values = self.load("values", self.x.v, tile * keys, keys, live)
+                values = self.load("values", self.x.v, tile * keys, keys)
                 yield tile * keys
                 scores, hidden = self.scores, tirx.const(-math.inf, "float32")
                 with _when(count < keys):
                     _update(
                         "mask", scores, lambda i, j: tirx.Select(live[j] != 0, scores[i, j], hidden)
                     )
+                    # A weight of zero would not cancel a NaN left in the padding.
+                    _update(
+                        "clear", values, lambda j, d: tirx.Select(live[j] != 0, values[j, d], ZERO)
+                    )
                 self.absorb(scores, bias, values)
 
     def near_scores(self, queries: Buffer, first_key: Expr) -> None:
         rows, keys, group = self.tiling.queries, self.tiling.keys, self.tiling.group
-        terms = []
 
         def band(name: str, table: Formula) -> Buffer:
             # Query i and key j meet in row i - j + keys - 1.
@@ -137,13 +141,6 @@ class _Task:
 
         key_band = None if self.x.pos_key is None else band("key_band", self.x.pos_key)
         query_band = None if self.x.pos_query is None else band("query_band", self.x.pos_query)
-        if key_band is not None:
-            c2p = self.contract(
-                "c2p",
-                (rows, keys + group),
-                lambda i, w, d: queries[i, d] * key_band[i // group * group + w, d],
-            )
-            terms.append(lambda i, j: c2p[i, i % group + keys - 1 - j])
         if query_band is not None:
             p2c = self.contract(
                 "p2c",
@@ -152,9 +149,19 @@ class _Task:
                     self.keys[j, d] * query_band[keys - group - j // group * group + w, d]
                 ),
             )
-            terms.append(lambda i, j: p2c[j, i + group - 1 - j % group])
-        scores = self.content(queries)
-        _update("positions", scores, lambda i, j: sum((term(i, j) for term in terms), scores[i, j]))
+        start = None
+        if key_band is not None:
+            c2p = self.contract(
+                "c2p",
+                (rows, keys + group),
+                lambda i, w, d: queries[i, d] * key_band[i // group * group + w, d],
+            )
+            start = _fill("skew", (rows, keys), lambda i, j: c2p[i, i % group + keys - 1 - j])
+        scores = self.content(queries, start)
+        if query_band is not None:
+            _update(
+                "add_p2c", scores, lambda i, j: scores[i, j] + p2c[j, i + group - 1 - j % group]
+            )
 
     def fold(self, queries: Buffer, slot: Expr) -> tuple[Buffer, Buffer | None]:
         """With one slot, q.k + q.pos_key + k.pos_query is (q + pos_query).k + a bias per query."""
@@ -176,16 +183,21 @@ class _Task:
         with self.key_tile("far", begin, end, bias):
             self.content(queries)
 
-    def content(self, queries: Buffer) -> Buffer:
-        self.scores = self.contract(
-            "scores",
-            (self.tiling.queries, self.tiling.keys),
-            lambda i, j, d: queries[i, d] * self.keys[j, d],
-        )
+    def content(self, queries: Buffer, start: Buffer | None = None) -> Buffer:
+        """The product of queries and keys, added into `start` if there is one."""
+
+        def term(i: Expr, j: Expr, d: Expr) -> Expr:
+            return queries[i, d] * self.keys[j, d]
+
+        if start is None:
+            self.scores = self.contract("scores", (self.tiling.queries, self.tiling.keys), term)
+        else:
+            self.scores = start
+            _reduce("scores", start, self.x.head_dim, tirx.Add, term)
         return self.scores
 
     def absorb(self, scores: Buffer, bias: Buffer | None, values: Buffer) -> None:
-        """One step of the online softmax, in base 2. `shift` is the largest exponent so far."""
+        """One step of the online softmax, in base 2. `shift` trails the largest exponent so far."""
         rows, keys = (self.tiling.queries,), self.tiling.keys
         shift, total, context = self.shift, self.total, self.context
         factor = self.x.scale * math.log2(math.e)
@@ -202,13 +214,23 @@ class _Task:
             lambda i, j: scores[i, j],
             lambda i: tirx.min_value("float32"),
         )
-        raised = _fill("raised", rows, lambda i: tirx.max(shift[i], biased(i, peak[i] * factor)))
-        decay = _fill("decay", rows, lambda i: tirx.exp2(shift[i] - raised[i]))
-        _update("raise_shift", shift, lambda i: raised[i])
+
+        def exponent(i: Expr) -> Expr:
+            return biased(i, peak[i] * factor)
+
+        def is_overdue(_: Expr, i: Expr) -> Expr:
+            return (exponent(i) > shift[i] + HEADROOM).astype("int32")
+
+        overdue = _allocate("overdue", (1,), "int32")
+        _reduce("overdue", overdue, rows[0], tirx.Max, is_overdue, lambda _: tirx.const(0))
+        with _when(overdue[0] > 0):
+            raised = _fill("raised", rows, lambda i: tirx.max(shift[i], exponent(i)))
+            decay = _fill("decay", rows, lambda i: tirx.exp2(shift[i] - raised[i]))
+            _update("raise_shift", shift, lambda i: raised[i])
+            _update("decay_total", total, lambda i: total[i] * decay[i])
+            _update("decay_context", context, lambda i, d: context[i, d] * decay[i])
         offset = _fill("offset", rows, lambda i: biased(i, -shift[i]))
         _update("weights", scores, lambda i, j: tirx.exp2(scores[i, j] * factor + offset[i]))
-        _update("decay_total", total, lambda i: total[i] * decay[i])
-        _update("decay_context", context, lambda i, d: context[i, d] * decay[i])
         _reduce("add_total", total, keys, tirx.Add, lambda i, j: scores[i, j])
         _reduce("add_context", context, keys, tirx.Add, lambda i, d, j: scores[i, j] * values[j, d])
 
@@ -233,14 +255,12 @@ class _Task:
         )
         return live, count[0]
 
-    def load(
-        self, name: str, array: Formula, first: Expr, rows: int, live: Buffer | None = None
-    ) -> Buffer:
-        def element(row: Expr, d: Expr) -> Expr:
-            value = array(self.sample, self.head, self.inside(first + row), d)
-            return value if live is None else tirx.Select(live[row] != 0, value, ZERO)
-
-        return _fill(name, (rows, self.x.head_dim), element)
+    def load(self, name: str, array: Formula, first: Expr, rows: int) -> Buffer:
+        return _fill(
+            name,
+            (rows, self.x.head_dim),
+            lambda row, d: array(self.sample, self.head, self.inside(first + row), d),
+        )
 
     def inside(self, token: Expr) -> Expr:
         """The last tile repeats the last token, which is never live there."""

@@ -16,7 +16,13 @@ def defaults(spec: AttentionSpec, hardware: Hardware) -> Regimes:
     return {0: {"queries": 128, "keys": 128, "vectors": 2, "rows": rows}}
 
 
+def choices(spec: AttentionSpec, hardware: Hardware) -> dict[str, list[int]]:
+    return {"queries": [64, 128], "keys": [64, 128], "vectors": [1, 2, 4], "rows": [2, 4, 8]}
+
+
 def lower(spec: AttentionSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     lanes = hardware.vector_bytes // 4
     tiling = Tiling(knobs["queries"], knobs["keys"], group=knobs["vectors"] * lanes)
-    return Vectors(define(spec, hardware.machine, tiling), lanes, knobs["vectors"], knobs["rows"]).lower()
+    return Vectors(
+        define(spec, hardware.machine, tiling), lanes, knobs["vectors"], knobs["rows"]
+    ).lower()

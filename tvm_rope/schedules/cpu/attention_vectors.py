@@ -101,7 +101,7 @@ class Vectors(Lowering):
     def emit_block(self, block: Block) -> None:
         if block.name in TRANSPOSING:
             self.transpose(block)
-        elif block.name == "positions":
+        elif block.name == "skew":
             self.read_diagonals(block)
         elif block.step is None:
             self.elementwise(block)

@@ -8,19 +8,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from tvm import ir, sym, tirx
 from tvm.tirx import Buffer, Expr, Var
 from tvm.tirx.script import builder as T
 
 from ..attention_blocks import keep, registers
+from .attention_addresses import ALL_LANES, WARP, WINDOW_ALIGNMENT, Addresses
 
-WARP = 32
 PATCH = 8  # also the 16-bit numbers in one 16-byte access
+SQUARE = 16  # the rows and the depth of one warp's product
 
 
 def list_of(array: Buffer) -> list[Expr]:
     return [array[n] for n in range(int(array.shape[0]))]
+
+
+def assign(register: Expr, value: Expr) -> None:
+    T.buffer_store(register.source, value, list(register.indices))
 
 
 def ptx(instruction: str, *operands: Expr | int) -> None:
@@ -30,23 +36,28 @@ def ptx(instruction: str, *operands: Expr | int) -> None:
 class Threads:
     """The threads of a block, its shared memory, and the 16-bit format that they compute in."""
 
-    def __init__(self, thread: Var, warps: int, half: str, shared_elements: int) -> None:
+    def __init__(
+        self, thread: Var, warps: int, half: str, shared_elements: int, warpgroups: bool
+    ) -> None:
+        self.warpgroups = warpgroups
         self.thread, self.warps, self.count, self.half = thread, warps, warps * WARP, half
         self.warp, self.lane = thread // WARP, thread % WARP
         self.analyzer = sym.Analyzer()
         self.analyzer.bind(thread, ir.Range(0, self.count))
         self.shared = T.alloc_buffer(
-            (shared_elements,), "uint16", scope="shared.dyn", align=128, layout=None
+            (shared_elements,), "uint16", scope="shared.dyn", align=WINDOW_ALIGNMENT, layout=None
         )
         size = tirx.const(2 * shared_elements, "int64")
         T.add_to_parent(tirx.AttrStmt(0, "tirx.dyn_smem_bytes", size, tirx.Evaluate(0)))
-        self.window = keep(T.cuda.cvta_generic_to_shared(tirx.address_of(self.shared[0])))
+        # TVM trims a buffer to the elements that it sees named, so both ends are.
+        window, _ = (
+            keep(T.cuda.cvta_generic_to_shared(tirx.address_of(self.shared[end])))
+            for end in (0, shared_elements - 1)
+        )
+        self.address = Addresses(thread, self.count, window)
 
     def simplify(self, expr: Expr | int) -> Expr:
         return tirx.const(expr) if isinstance(expr, int) else self.analyzer.simplify(expr)
-
-    def address(self, offset: Expr) -> Expr:
-        return self.window + (offset * 2).astype("uint32")
 
     def pack(self, low: Expr, high: Expr, into: Expr | None = None) -> Expr:
         word = registers(1, "uint32")[0] if into is None else into
@@ -67,9 +78,15 @@ class Threads:
         ptx(f"ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16", *patches, self.address(offset))
         return patches
 
-    def barrier(self) -> None:
+    def warp_barrier(self) -> None:
+        ptx("bar.warp.sync", ALL_LANES)
+
+    def barrier(self, await_copies: bool = True) -> None:
         """Waits for this thread's copies to land, then for every other thread."""
-        ptx("cp.async.wait_all")
+        if await_copies:
+            ptx("cp.async.wait_all")
+        if self.warpgroups:  # their products read shared memory by another route
+            ptx("fence.proxy.async.shared::cta")
         T.evaluate(T.tvm_storage_sync("shared"))
 
 
@@ -105,6 +122,14 @@ class Fragment:
         """This thread's two numbers of a patch, as a tensor core takes them."""
         return self.threads.pack(*(self.read(Place(row, 2 * patch + n)) for n in range(2)))
 
+    def square(self, down: int, across: int) -> list[Expr]:
+        """One of this warp's 16 x 16 squares, as the left operand of a product."""
+        return [self.word(2 * down + n % 2, 2 * across + n // 2) for n in range(4)]
+
+    def patch_pair(self, down: int, patch: int) -> list[Expr]:
+        """Sixteen rows by eight columns, as the sums of a product."""
+        return [self.read(Place(2 * down + n // 2, 2 * patch + n % 2)) for n in range(4)]
+
 
 class PackedFragment(Fragment):
     """The same arrangement in 16 bits, two columns to a register."""
@@ -118,6 +143,11 @@ class PackedFragment(Fragment):
 
     def word(self, row: int, patch: int) -> Expr:
         return self.values[row * self.columns // 2 + patch]
+
+    def load(self, source: Swizzled, first_row: Expr) -> None:
+        for row, patch in product(range(0, self.rows, 2), range(0, source.columns // PATCH, 2)):
+            for n, word in enumerate(source.load_square(first_row + row * PATCH, patch * PATCH)):
+                assign(self.word(row + n % 2, patch + n // 2), word)
 
 
 class Flags:
@@ -161,39 +191,72 @@ class Shared:
         raise NotImplementedError
 
     def read(self, place: Place, indices: Sequence[Expr]) -> Expr:
-        return self.threads.widen(self.threads.shared[self.offset(*indices)])
+        bits = registers(1, "uint16")[0]
+        ptx("ld.shared.b16", bits, self.threads.address(self.offset(*indices)))
+        return self.threads.widen(bits)
 
     def write_word(self, row: Expr, column: Expr, word: Expr) -> None:
         ptx("st.shared.b32", self.threads.address(self.offset(row, column)), word)
 
 
 class Swizzled(Shared):
-    """Rows whose 16-byte pieces are permuted, so that a column of eight pieces covers all banks."""
+    """Eight rows at a time, in panels of at most 64 columns, as ``wgmma`` reads them.
+
+    The 16-byte pieces of a row are permuted, so that a column of eight pieces covers all banks.
+    """
+
+    @property
+    def panel(self) -> int:
+        return min(self.columns, PATCH * PATCH)
 
     def offset(self, row: Expr, column: Expr) -> Expr:
-        simplify, pieces = self.threads.simplify, min(self.columns // PATCH, PATCH)
+        simplify, pieces = self.threads.simplify, self.panel // PATCH
         twist = simplify(row % PATCH // (PATCH // pieces))
         piece = simplify(column // PATCH % pieces) ^ twist
-        rest = column // (PATCH * pieces) * (PATCH * pieces) + column % PATCH
-        return self.row_start(row) + piece * PATCH + simplify(rest + self.start)
+        rest = (column // self.panel * PATCH + row % PATCH) * self.panel + column % PATCH
+        return self.rows_start(simplify(row // PATCH * PATCH)) + piece * PATCH + simplify(rest)
 
-    def row_start(self, row: Expr) -> Expr:
-        return self.threads.simplify(row * self.columns)
+    def rows_start(self, row: Expr) -> Expr:
+        """The offset of the eight rows from `row`, a multiple of eight."""
+        return self.start + row * self.columns
+
+    def load_square(self, row: Expr | int, column: int, transposed: bool = False) -> list[Expr]:
+        """The four patches of a 16 x 16 square, down first and then across."""
+        lane = self.threads.lane
+        offset = self.offset(row + lane % 16, column + lane // 16 * PATCH)
+        return self.threads.load_patches(offset, transposed)
+
+    def load_strip(self, row: Expr | int, column: int) -> list[Expr]:
+        """Four patches side by side."""
+        lane = self.threads.lane
+        offset = self.offset(row + lane % PATCH, column + lane // PATCH * PATCH)
+        return self.threads.load_patches(offset)
+
+
+class Alternating(Swizzled):
+    """One of two copies, so that the other can be filled. `stage` holds the distance to it."""
+
+    def __init__(self, threads: Threads, shape: Sequence[int], start: int, stage: Buffer) -> None:
+        super().__init__(threads, shape, start)
+        self.stage = stage
+
+    def rows_start(self, row: Expr) -> Expr:
+        return self.stage[0] + super().rows_start(row)
 
 
 class Ring(Swizzled):
-    """A band that slides: its row 0 is at `origin`, and rows past the end wrap around."""
+    """A band that slides by `step` rows: row 0 is at `origin`, and rows past the end wrap around."""
 
-    def __init__(self, threads: Threads, shape: Sequence[int], start: int, origin: Buffer) -> None:
+    def __init__(
+        self, threads: Threads, shape: Sequence[int], start: int, origin: Buffer, step: int
+    ) -> None:
         super().__init__(threads, shape, start)
-        self.origin = origin
+        self.origin, self.step = origin, step
 
-    def row_start(self, row: Expr) -> Expr:
-        simplify = self.threads.simplify
-        patch = keep((self.origin[0] + simplify(row // PATCH * PATCH)).astype("uint32"))
-        # Unsigned, the difference is the smaller only when it does not go below zero.
-        wrapped = keep(tirx.min(patch, keep(patch - self.rows)).astype("int32"))
-        return (wrapped + simplify(row % PATCH)) * self.columns
+    def rows_start(self, row: Expr) -> Expr:
+        moved = keep(self.origin[0] + self.threads.simplify(row // self.step * self.step))
+        wrapped = keep(tirx.Select(moved < self.rows, moved, moved - self.rows))
+        return wrapped * self.columns + super().rows_start(row % self.step)
 
 
 class Patched(Shared):
@@ -201,9 +264,7 @@ class Patched(Shared):
 
     def offset(self, row: Expr, column: Expr) -> Expr:
         patch = row // PATCH * (self.columns // PATCH) + column // PATCH
-        return self.threads.simplify(
-            self.start + (patch * PATCH + row % PATCH) * PATCH + column % PATCH
-        )
+        return self.start + (patch * PATCH + row % PATCH) * PATCH + column % PATCH
 
 
 class Padded(Shared):
@@ -214,4 +275,4 @@ class Padded(Shared):
         return rows * (columns + PATCH)
 
     def offset(self, row: Expr, column: Expr) -> Expr:
-        return self.threads.simplify(self.start + row * (self.columns + PATCH) + column)
+        return self.start + row * (self.columns + PATCH) + column

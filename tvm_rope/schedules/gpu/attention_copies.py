@@ -1,0 +1,84 @@
+"""Moves tiles between arrays and shared memory, each thread taking 16-byte pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tvm import ir, tirx
+from tvm.tirx import Buffer, Expr, Var
+from tvm.tirx.script import builder as T
+
+from ..attention_blocks import Block, find, keep, registers, substitute
+from .attention_instructions import Instructions
+from .attention_storage import PATCH, list_of, ptx
+
+Start = Callable[[Expr], None]
+
+
+class Copies:
+    """`aligned` names the blocks whose source may be read a whole piece at a time."""
+
+    def __init__(self, instructions: Instructions, aligned: set[str]) -> None:
+        self.instructions, self.aligned = instructions, aligned
+        self.threads, self.storage = instructions.threads, instructions.storage
+
+    def pieces(self, block: Block, rows: int) -> list[dict[Var, Expr]]:
+        """This thread's share of the first `rows` rows, as the starts of pieces."""
+        across, thread = block.shape[1] // PATCH, self.threads.thread
+        return [
+            dict(zip(block.axes, (first + thread // across, thread % across * PATCH), strict=True))
+            for first in range(0, rows, self.threads.count // across)
+        ]
+
+    def prepare(self, block: Block, rows: int | None = None) -> Start:
+        """Looks up the rows that a copy needs. The function returned starts it, if told `wanted`."""
+        target, load = self.storage[block.target], find(block.value, ir.TensorLoad)[-1]
+        pieces = self.pieces(block, rows or block.shape[0])
+        source_rows = [
+            keep(substitute(load.indices[-2], piece).astype("uint32")) for piece in pieces
+        ]
+
+        def start(wanted: Expr) -> None:
+            *outer, _, column = (substitute(index, pieces[0]) for index in load.indices)
+            pointer = _row_pointers(load.source, outer, column)
+            for piece, row in zip(pieces, source_rows, strict=True):
+                offset = target.offset(*piece.values())
+                if block.name in self.aligned:
+                    size = tirx.Select(wanted, 16, 0).astype("uint32")
+                    address = self.threads.address(offset)
+                    ptx("cp.async.cg.shared.global", address, pointer(row), 16, size)
+                    continue
+                with T.serial(0, PATCH) as n:
+                    number = load.source[(*outer, row.astype("int64"), column + n)]
+                    bits = tirx.reinterpret("uint16", number)
+                    T.buffer_store(self.threads.shared, bits, [offset + n])
+
+        return start
+
+    def clear(self, block: Block) -> None:
+        """Zeroes the rows of a shared tile that the block does not keep."""
+        target, zero = self.storage[block.target], tirx.const(0, "uint32")
+        for piece in self.pieces(block, block.shape[0]):
+            address = keep(self.threads.address(target.offset(*piece.values())))
+            with T.If(tirx.Not(self.instructions.evaluate(block.value.condition, piece))), T.Then():
+                ptx("st.shared.v4.b32", address, *[zero] * 4)
+
+    def write_back(self, block: Block) -> None:
+        """Copies a shared tile, which is already rounded, to an aligned output."""
+        source = self.storage[find(block.value, ir.TensorLoad)[0].source]
+        pieces = self.pieces(block, block.shape[0])
+        *outer, _, column = (substitute(index, pieces[0]) for index in block.indices)
+        pointer = _row_pointers(block.target, outer, column)
+        for piece in pieces:
+            words = list_of(registers(4, "uint32"))
+            ptx("ld.shared.v4.b32", *words, self.threads.address(source.offset(*piece.values())))
+            row = substitute(block.indices[-2], piece).astype("uint32")
+            with T.If(substitute(block.guard, piece)), T.Then():
+                ptx("st.global.v4.b32", pointer(row), *words)
+
+
+def _row_pointers(array: Buffer, outer: list[Expr], column: Expr) -> Callable[[Expr], Expr]:
+    """Addresses down one column of a 16-bit array, at one multiplication each."""
+    first = keep(tirx.reinterpret("uint64", tirx.address_of(array[(*outer, 0, column)])))
+    stride = keep(keep(array.strides[-2] * 2).astype("uint32"))
+    return lambda row: first + row.astype("uint64") * stride.astype("uint64")
