@@ -9,10 +9,10 @@ from tvm.target import Target
 from tvm.tirx.build import codegen_build
 
 from ..spec import ITEMSIZE
-from ..spec.kernel import OPERATIONS, Formula, Launch
+from ..spec.kernel import Launch
 from ..spec.vulkan import MISSING_DTYPES, Shader, ShaderArray, Variant, shaders_to_bytes
-from ..te.builder import Buffer, Expr
-from .lowering import lower_for_gpu
+from ..te.builder import Buffer
+from .lowering import formula, lower_for_gpu
 from .vulkan_legalize import Legalizer
 from .vulkan_memory import Memory
 
@@ -79,10 +79,3 @@ def _describe(buffer: Buffer, memory: Memory) -> ShaderArray:
         read=bool(memory.loads),
         written=bool(memory.stores),
     )
-
-
-def formula(value: Expr) -> Formula:
-    kind = type(value).__name__
-    if kind in OPERATIONS:
-        return [kind, formula(value.a), formula(value.b)]
-    return value.name if kind == "Var" else value.value

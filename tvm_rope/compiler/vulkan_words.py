@@ -122,6 +122,9 @@ class Code:
         """Evaluates `value`, of type `dtype`, here. A signed or floating one becomes its bits."""
         if dtype in ("int32", "float32"):
             value, dtype = tirx.reinterpret("uint32", value), "uint32"
+        if dtype == "uint32":
+            # TVM analyses each pure integer with all names pasted in, which takes exponential time.
+            value = tirx.call_extern(dtype, "u32", value)
         variable = tirx.Var(self.name(), dtype)
         self.emit(tirx.Bind(variable, value))
         return Word(self, variable, dtype)
