@@ -1,4 +1,6 @@
-"""The scores on a CPU: both gathers fill cache-sized scratch, then one streaming pass adds them."""
+"""The scores on a CPU. The keys' gather fills a tile of scratch that stays in cache; then each row
+is gathered for its query, added up and written in one streaming pass.
+"""
 
 from functools import partial
 
@@ -8,8 +10,8 @@ from ...spec import ITEMSIZE, Knobs, Regimes
 from ...spec.scores import ScoresSpec
 from ...te.scores import Tiling, define
 from .. import Hardware
-from ..scores_blocks import own_loops, replace_nest, sides
-from .scores_gather import PERMUTATIONS, permuted_gather
+from ..scores_blocks import own_loops, replace_nest
+from .scores_gather import PERMUTATIONS, Gather
 
 _CACHE_LINE = 64
 _SCALAR_SQUARE = 8
@@ -17,42 +19,42 @@ _TRIM = 16
 
 
 def defaults(spec: ScoresSpec, hardware: Hardware) -> Regimes:
-    rows = min(128, 256 // ITEMSIZE[spec.c2c.dtype])
-    return {0: {"rows": rows, "columns": 512, "thread_bytes": 128 << 10}}
+    return {0: {"rows": 128, "columns": 512, "thread_bytes": 128 << 10}}
 
 
 def choices(spec: ScoresSpec, hardware: Hardware) -> dict[str, list[int]]:
     return {
-        "rows": [16, 32, 64, 128],
-        "columns": [64, 128, 256, 512],
+        "rows": [32, 64, 128, 256],
+        "columns": [256, 512],
         "thread_bytes": [64 << 10, 128 << 10, 256 << 10, 512 << 10],
     }
 
 
 def lower(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     size = (knobs["rows"], knobs["columns"])
-    sch = s_tir.Schedule(define(spec, hardware.machine, Tiling(*size, *size, trim=_TRIM)))
+    tiling = Tiling(*size, *size, trim=_TRIM)
+    # TVM cannot prove that the table-driven gathers cover what is read from them.
+    sch = s_tir.Schedule(define(spec, hardware.machine, tiling), enable_check=False)
     sch.parallel(own_loops(sch, "tile")[0])
-    if spec.p2c:
-        sch.transform_layout(sch.get_sblock("by_key"), ("write", 0), lambda p, j, i: (p, i, j))
-
-    gathers = [f"by_{side}" for side in sides(spec)]
     itemsize = ITEMSIZE[spec.c2c.dtype]
     permutes = spec.gradual and itemsize <= 4 and hardware.arch in PERMUTATIONS
-    for name in gathers:
+    if spec.p2c:
+        by_key, line = sch.get_sblock("by_key"), _CACHE_LINE // itemsize
+        sch.transform_layout(by_key, ("write", 0), lambda p, j, i: (p, i, j))
         # Rows a power of two apart would all compete for the same cache sets.
-        line = _CACHE_LINE // itemsize
-        sch.storage_align(sch.get_sblock(name), 0, 1, 2 * line, line)
+        sch.storage_align(by_key, 0, 1, 2 * line, line)
         if not permutes:
-            _gather_by_squares(sch, name)
+            _gather_by_squares(sch, "by_key")
+    if spec.c2p:
+        row = own_loops(sch, "store")[1]
+        sch.compute_at(sch.get_sblock("by_query"), row, preserve_unit_loops=True)
 
     function = sch.mod["main"]
-    for name in gathers if permutes else ():
-        lanes = hardware.vector_bytes // 4
-        rewrite = partial(
-            permuted_gather, arch=hardware.arch, lanes=lanes, transposed=name == "by_key"
-        )
-        function = replace_nest(function, name, rewrite)
+    gather = partial(Gather, arch=hardware.arch, lanes=hardware.vector_bytes // 4)
+    if permutes and spec.c2p:
+        function = replace_nest(function, "by_query", lambda nest: gather(nest).one_query())
+    if permutes and spec.p2c:
+        function = replace_nest(function, "by_key", lambda nest: gather(nest).all_keys())
     return function
 
 
@@ -61,6 +63,6 @@ def _gather_by_squares(sch: s_tir.Schedule, name: str) -> None:
     (down, row), (across, x) = (
         sch.split(loop, [None, _SCALAR_SQUARE]) for loop in own_loops(sch, name)[1:]
     )
-    sch.reorder(down, across, *((x, row) if name == "by_key" else (row, x)))
+    sch.reorder(down, across, x, row)
     sch.unroll(row)
     sch.unroll(x)
