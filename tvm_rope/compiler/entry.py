@@ -1,7 +1,7 @@
 """The native entry point (see `spec.entry`), in TIR with TVM's packed calling convention.
 
-TVM's own entry checks every shape and stride on each call, and cannot take one array under two
-shapes. A plan has checked all that once, so this one only collects addresses and launches.
+TVM's own entry wants each array in the kernel's shape, which would cost a view per call, and it
+brings TVM's runtime libraries with it. This one compares the arrays with a plan's, and launches.
 """
 
 from collections.abc import Callable
@@ -13,15 +13,23 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.target import Target
 from tvm.tirx.script import builder as T
 
-from ..spec.entry import ENTRY, HEADER, MAX_ARGUMENTS
+from ..spec.entry import (
+    ENTRY,
+    FIRST_ARRAY,
+    GUARD_ARRAY_WORDS,
+    GUARD_PAIR_WORDS,
+    HEADER,
+    MAX_ARGUMENTS,
+    MISMATCH,
+)
 from ..te.builder import Buffer, Expr, let, store, when
 from .linking import link
 from .lowering import generate_host_code
 
 # From TVM's C ABI: a packed argument is a type index and a value, of eight bytes each.
 _INT, _TENSOR_OBJECT = 1, 70
-_OBJECT_HEADER_BYTES = 24
-_DATA_WORD, _BYTE_OFFSET_WORD = 0, 5  # of a DLTensor
+_OBJECT_BYTES = 24  # before the DLTensor in a tensor object
+_DATA, _DEVICE, _RANK_AND_TYPE, _SHAPE, _STRIDES, _BYTE_OFFSET = range(6)  # a DLTensor's words
 
 ON_STACK = {"disable_lower_builtin": tirx.const(True)}
 """Without this annotation, TVM takes any larger allocation from the heap."""
@@ -68,30 +76,55 @@ def native_function(name: str, parameters: list[str], body: Callable[..., Expr])
 def define_entry(name: str, launch: Callable[[Header, Buffer], Expr]) -> tirx.PrimFunc:
     """`launch` gets the arguments, one per word with a spare word after, and gives a status."""
 
-    def body(_handle: Expr, packed: Expr, _count: Expr, result: Expr) -> Expr:
+    def body(_handle: Expr, packed: Expr, count: Expr, result: Expr) -> Expr:
         received = words_at(packed)
         block = words_at(received[1])
         header = {field: block[index] for index, field in enumerate(HEADER)}
-        frame = stack(MAX_ARGUMENTS + 1)
-        with T.serial(header["arguments"]) as i:
-            store(frame, [i], block[len(HEADER) + 2 * i])
-            source = let(block[len(HEADER) + 2 * i + 1])
-            with when(source != 0):
-                kind, value = let(received[2 * source].astype("int32")), received[2 * source + 1]
-                with T.If(kind == _INT):
-                    with T.Then():
-                        store(frame, [i], frame[i] + value)
-                    with T.Else():
-                        skip = tirx.Select(kind == _TENSOR_OBJECT, _OBJECT_HEADER_BYTES, 0)
-                        tensor = words_at(value + skip)
-                        store(frame, [i], frame[i] + tensor[_DATA_WORD] + tensor[_BYTE_OFFSET_WORD])
-        status = let(launch(header, frame))
+        # What each source stands for: nothing, the offset, then the arrays' addresses.
+        sources, tensors, status = stack(MAX_ARGUMENTS), stack(MAX_ARGUMENTS), stack(1)
+        store(sources, [0], T.int64(0))
+        store(sources, [1], received[3])
+        with T.serial(FIRST_ARRAY, count.astype("int32")) as i:
+            is_object = received[2 * i].astype("int32") == _TENSOR_OBJECT
+            store(tensors, [i], received[2 * i + 1] + tirx.Select(is_object, _OBJECT_BYTES, 0))
+            tensor = words_at(tensors[i])
+            store(sources, [i], tensor[_DATA] + tensor[_BYTE_OFFSET])
+        store(status, [0], T.int64(0))
+        with when(header["guard"] != 0):
+            _check_guard(words_at(header["guard"]), tensors, sources, status)
+        with when(status[0] == 0):
+            frame = stack(MAX_ARGUMENTS + 1)
+            with T.serial(header["arguments"]) as i:
+                value, source = (block[len(HEADER) + 2 * i + word] for word in range(2))
+                store(frame, [i], value + sources[source])
+            store(status, [0], launch(header, frame).astype("int64"))
         returned = words_at(result)
-        store(returned, [0], tirx.const(_INT, "int64"))
-        store(returned, [1], status.astype("int64"))
+        store(returned, [0], T.int64(_INT))
+        store(returned, [1], status[0])
         return tirx.const(0, "int32")
 
     return native_function(name, ["handle", "packed", "count", "result"], body)
+
+
+def _check_guard(guard: Buffer, tensors: Buffer, addresses: Buffer, status: Buffer) -> None:
+    def refuse(condition: Expr) -> None:
+        with when(condition):
+            store(status, [0], T.int64(MISMATCH))
+
+    with T.serial(guard[0]) as i:
+        tensor, at = words_at(tensors[FIRST_ARRAY + i]), 2 + GUARD_ARRAY_WORDS * i
+        refuse((tensor[_DEVICE] != guard[at]) | (tensor[_RANK_AND_TYPE] != guard[at + 1]))
+        refuse((addresses[FIRST_ARRAY + i] & 15) != guard[at + 2])
+        refuse((tensor[_STRIDES] == 0) & (guard[at + 1].astype("int32") != 0))
+        with when(status[0] == 0), T.serial(guard[at + 1].astype("int32")) as axis:
+            size, stride = (words_at(tensor[word])[axis] for word in (_SHAPE, _STRIDES))
+            refuse(size != guard[at + 3 + 2 * axis])
+            refuse((size > 1) & (stride != guard[at + 4 + 2 * axis]))
+    with T.serial(guard[1]) as pair:
+        at = 2 + GUARD_ARRAY_WORDS * guard[0] + GUARD_PAIR_WORDS * pair
+        i, j, low, high, allowed = (guard[at + word] for word in range(GUARD_PAIR_WORDS))
+        distance = let(addresses[FIRST_ARRAY + j] - addresses[FIRST_ARRAY + i])
+        refuse(tirx.all(low < distance, distance < high, distance != allowed))
 
 
 def gpu_entry(driver: Driver) -> bytes:

@@ -18,6 +18,7 @@ Tensor: Any = torch.Tensor if torch else type("NoTensor", (), {})
 Parameter: Any = torch.nn.Parameter if torch else Tensor
 MAX_ALIGNMENT = 16
 _DLPACK_CPU = 1
+_DLPACK_GPU = 10 if torch and torch.version.hip else 2
 
 
 class Resident(ABC):
@@ -39,6 +40,14 @@ def export_numpy(array: np.ndarray) -> tvm_ffi.Tensor:
         array = array.view(f"u{array.itemsize}")
     # Only versioned DLPack can describe a read-only array.
     return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+
+
+def dlpack_words(info: ArrayInfo) -> tuple[int, int]:
+    """A DLTensor's second and third eight bytes: its device, then its rank and dtype."""
+    device_type = _DLPACK_CPU if info.device == CPU else _DLPACK_GPU
+    dtype = tvm_ffi.dtype(info.dtype)
+    element = dtype.type_code | dtype.bits << 8 | dtype.lanes << 16
+    return device_type | info.device[1] << 32, len(info.shape) | element << 32
 
 
 def describe(label: str, array: Array, address: int, alignment: int) -> ArrayInfo:
@@ -132,6 +141,9 @@ if torch:
     _is_tracing = torch._C._is_tracing
     _forward_ad = torch.autograd.forward_ad
 
+    _any_requires_grad = torch._C._any_requires_grad
+    _is_grad_enabled = torch.is_grad_enabled
+
     def torch_is_watching() -> Any:
         """Whether a compiler, a transform or a mode has to see each operator that runs."""
         return (
@@ -142,5 +154,12 @@ if torch:
             or _forward_ad._current_level >= 0
         )
 
+    def torch_must_see(arrays: list[Array]) -> Any:
+        if torch_is_watching():
+            return any(isinstance(array, Tensor) for array in arrays)
+        return _is_grad_enabled() and _any_requires_grad(*arrays)
+
 else:
-    torch_is_watching = bool
+
+    def torch_must_see(arrays: list[Array]) -> Any:
+        return False

@@ -11,12 +11,11 @@ from typing import Any
 
 import tvm_ffi
 
-from ..spec.entry import HEADER
+from ..spec.entry import FIRST_ARRAY, HEADER, OFFSET
 from ..spec.kernel import POINTER, Launch, evaluate
 from ..spec.plan import Plan
 from .launcher import Run
 
-_OFFSET_INDEX, _FIRST_ARRAY_INDEX = 1, 2
 _FLOAT_FORMATS = {"float32": "<f4x", "float64": "<d"}
 _loaded = itertools.count()
 
@@ -41,6 +40,24 @@ def entry_point(code: bytes, name: str) -> Any:
     return tvm_ffi.Function.__from_extern_c__(symbol_address(code, name))
 
 
+class NativeRun(functools.partial[int]):
+    """An entry with its block, and whatever else the block points to."""
+
+    block: "array[int]"
+    keeps_alive: Any
+
+    @classmethod
+    def of(cls, entry: Any, block: "array[int]", keeps_alive: Any) -> "NativeRun":
+        run = cls(entry, block.buffer_info()[0])
+        run.block, run.keeps_alive = block, keeps_alive
+        return run
+
+    def behind(self, guard: "array[int]") -> "NativeRun":
+        block = self.block[:]
+        block[HEADER.index("guard")] = guard.buffer_info()[0]
+        return self.of(self.func, block, (self.keeps_alive, guard))
+
+
 def bind_launch(
     entry: Any,
     launch: Launch,
@@ -55,14 +72,12 @@ def bind_launch(
         if kind == POINTER and value in constants:
             block.extend((constants[value], 0))
         elif kind == POINTER:
-            block.extend((0, _FIRST_ARRAY_INDEX + names.index(value)))
+            block.extend((0, FIRST_ARRAY + names.index(value)))
         elif value == "offset":
-            block.extend((0, _OFFSET_INDEX))
+            block.extend((0, OFFSET))
         else:
             block.extend((_word(kind, evaluate(value, plan.scalars)), 0))
-    run: Any = functools.partial(entry, block.buffer_info()[0])
-    run.keeps_alive = block, plan.constants
-    return run  # type: ignore[no-any-return]
+    return NativeRun.of(entry, block, plan.constants)
 
 
 def in_sequence(runs: Sequence[Run]) -> Run:

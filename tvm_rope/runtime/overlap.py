@@ -16,7 +16,7 @@ class Overlaps:
     """The pairs of a plan's arrays that must stay apart.
 
     Each of `pairs` is `(i, j, low, high, cleared)`. If array j's address less array i's is outside
-    (low, high) or in `cleared`, the two are apart; otherwise `examine` has to decide.
+    (low, high) or in `cleared`, the two are apart; otherwise it takes a closer look.
     """
 
     def __init__(self, plan: Plan, infos: Mapping[str, ArrayInfo]) -> None:
@@ -42,7 +42,13 @@ class Overlaps:
                 if other in spans and other not in done
             ]
 
-    def examine(self, i: int, j: int, distance: int, cleared: set[int]) -> None:
+    def check(self, addresses: Sequence[int]) -> None:
+        for i, j, low, high, cleared in self.pairs:
+            distance = addresses[j] - addresses[i]
+            if low < distance < high and distance not in cleared:
+                self._examine(i, j, distance, cleared)
+
+    def _examine(self, i: int, j: int, distance: int, cleared: set[int]) -> None:
         names = self._names[i], self._names[j]
         first, second = (self._infos[name] for name in names)
         identical = (

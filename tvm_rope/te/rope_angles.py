@@ -61,7 +61,7 @@ def define_angles(at: Coordinates, positions: Rows) -> tuple[Buffer, Buffer]:
                 ]
             elif angles.kind == "radians":
                 exact = compute_type(source_type)
-                radians = let(widen(fetched[0][here], source_type, kernel.machine, exact))
+                radians = widen(fetched[0][here], source_type, kernel.machine, exact)
                 values = list(cos_sin(phase_of_radians(radians, exact, at.compute), at.compute))
                 gain = let(
                     tirx.Select(

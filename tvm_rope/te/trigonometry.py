@@ -62,20 +62,20 @@ def cos_sin(phase: Expr, dtype: str) -> tuple[Expr, Expr]:
 def phase_of_radians(radians: Expr, source: str, dtype: str) -> Expr:
     """Reduces a finite float32 or float64 to a phase that is exact to `dtype`'s precision."""
     width, stored, bias = (64, 52, 1023) if source == "float64" else (32, 23, 127)
-    bits = let(tirx.reinterpret(f"uint{width}", radians))
+    bits = tirx.reinterpret(f"uint{width}", radians)
 
     def field(shift: int, count: int) -> Expr:
         unsigned = f"uint{width}"
         mask = tirx.const((1 << count) - 1, unsigned)
         return ((bits >> tirx.const(shift, unsigned)) & mask).astype("uint32")
 
-    exponent = let(field(stored, width - 1 - stored).astype("int32") - bias)
+    exponent = field(stored, width - 1 - stored).astype("int32") - bias
     # Subnormals get a leading one as well; they are far below the last bit of a phase.
     phase = _phase_of(field(stored - 23, 23) | u32(1 << 23), exponent - 23, bias, dtype)
     if stored > 23:
         phase = phase + _phase_of(field(0, stored - 23), exponent - stored, bias, dtype)
-    phase = let(phase)
-    return tirx.Select(field(width - 1, 1) == u32(1), u64(0) - phase, phase)
+    # TVM pastes a named value into all its uses unless it reads memory, as `radians` does here.
+    return let(tirx.Select(radians < tirx.const(0, source), ~phase + u64(1), phase))
 
 
 def _phase_of(mantissa: Expr, exponent: Expr, largest: int, dtype: str) -> Expr:
@@ -83,7 +83,7 @@ def _phase_of(mantissa: Expr, exponent: Expr, largest: int, dtype: str) -> Expr:
     count = 3 if dtype == "float64" else 2
     smallest = -32 * count  # from here down, the window holds only zeros
     words = [u32(fraction_of_turn(1, start, 32)) for start in range(smallest, largest + 128, 32)]
-    start = let(tirx.max(exponent, smallest) - smallest).astype("uint32")
+    start = (tirx.max(exponent, smallest) - smallest).astype("uint32")
     first, shift = let(start >> u32(5)), let(start & u32(31))
     choices = (largest - 23 - smallest) // 32 + 1
     near = [let(pick(first, words[i : i + choices])) for i in range(count + 1)]
