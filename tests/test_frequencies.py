@@ -131,10 +131,10 @@ def test_a_misspelt_parameter_warns():
         Frequencies(64, scaling={**YARN, "beta_fats": 16})
 
 
-def test_reading_a_config_imports_no_framework():
+def test_reading_a_config_imports_neither_transformers_nor_the_compiler():
     script = (
         "import sys; from tvm_rope.frequencies import Frequencies;"
         "Frequencies.from_config({'head_dim': 64}).inverse_frequencies;"
-        "print(sorted({'torch', 'transformers', 'tvm'} & set(sys.modules)))"
+        "print(sorted({'transformers', 'tvm'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

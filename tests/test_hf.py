@@ -19,6 +19,7 @@ from tiny_models import (
 )
 
 from tvm_rope import hf
+from tvm_rope.hf.rebinding import rebind
 
 
 def twins(name, device="cpu", **changes):
@@ -71,7 +72,8 @@ def test_transformers_position_code_does_not_run(name):
     with torch.no_grad(), torch.profiler.profile() as profile:
         patched(**batch)
     called = {event.name for event in profile.events()}
-    assert not called & {"aten::neg", "aten::gather", "aten::sign"}
+    assert not called & {"aten::neg", "aten::sign"}
+    assert "aten::gather" not in called or name == "gptj"
     assert ("aten::cos" in called) == (name == "qwen2_vl")
 
 
@@ -81,7 +83,10 @@ def test_bfloat16_is_about_as_accurate_as_transformers(name, autocast, torch_dev
     models, batch = twins(name, torch_device), tiny_batch(name, torch_device, 48)
     with torch.no_grad():
         exact = live_logits(models[0], batch)
-        models = models if autocast else [model.bfloat16() for model in models]
+        if not autocast:
+            models[1].bfloat16()
+        if not autocast or name == "deberta":  # transformers' own DeBERTa raises under autocast
+            models[0].bfloat16()
         with torch.autocast(torch.device(torch_device).type, torch.bfloat16, enabled=autocast):
             theirs, ours = ((live_logits(model, batch) - exact).norm() for model in models)
     assert ours < 1.25 * theirs
@@ -154,9 +159,9 @@ def test_a_hook_on_a_fused_norm_still_runs(name):
     assert_close(live_logits(patched, tiny_batch(name)), live_logits(stock, tiny_batch(name)))
 
 
-@pytest.mark.parametrize("name", ["qwen3", "deberta-v2"])
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
 @torch.no_grad()
-def test_offloaded_model(name, tmp_path):
+def test_offloaded_model(name):
     accelerate = pytest.importorskip("accelerate")
     model, batch = tiny_model(name), tiny_batch(name)
     expected = live_logits(model, batch)
@@ -175,6 +180,7 @@ def subclassed_attention(model):
     [
         (subclassed_attention, "must hold 2 of transformers' own LlamaAttention, got 1"),
         (lambda m: setattr(m.model.layers[1].self_attn, "forward", print), "another library"),
+        (lambda m: setattr(m.model.rotary_emb, "attention_scaling", 2.0), "differs from what"),
         (lambda m: m.model.rotary_emb.inv_freq.mul_(0.5), "differs from what its config describes"),
     ],
 )
@@ -185,6 +191,36 @@ def test_an_altered_model_is_refused_untouched(tamper, message):
     with pytest.raises(ValueError, match=message):
         hf.patch(model)
     assert classes(model) == before
+
+
+def test_a_forward_that_rotates_in_another_way_is_refused(monkeypatch):
+    model = tiny_model("llama")
+    stock = type(model.model.layers[0].self_attn)
+    monkeypatch.setattr(stock, "forward", lambda self, hidden_states, **kwargs: None)
+    with pytest.raises(ValueError, match="does not use .'apply_rotary_pos_emb'."):
+        hf.patch(model)
+
+
+def test_rebinding_reaches_through_decorators_and_leaves_the_original():
+    @transformers.utils.deprecation.deprecate_kwarg("old", "99.0", new_name="number")
+    def function(number, *, shift=1):
+        return abs(number.real) + shift
+
+    assert rebind(function, {"abs": lambda x: -x}, {"real": "imag"})(3 + 4j) == -3
+    assert function(3 + 4j) == 4
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text"])
+@torch.no_grad()
+def test_static_cache_and_packed_sequences(name, torch_device):
+    stock, patched = twins(name, torch_device)
+    batch = tiny_batch(name, torch_device)
+    options = {"max_new_tokens": 3, "do_sample": False, "disable_compile": True}
+    result = patched.generate(**batch, cache_implementation="static", **options)
+    assert torch.equal(result, stock.generate(**batch, **options))
+    packed = {"input_ids": batch["input_ids"][:1], "use_cache": False}
+    packed["position_ids"] = torch.arange(9, device=torch_device)[None] % 5
+    assert_close(patched(**packed).logits, stock(**packed).logits)
 
 
 @pytest.mark.parametrize("model_type", ["cohere", "bert"])

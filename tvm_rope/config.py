@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tvm_rope.families import FAMILIES, UNDESCRIBED
-from tvm_rope.scaling import positive_number, scaling_type, whole_number
+from .families import FAMILIES, UNDESCRIBED
+from .scaling import positive_number, scaling_type, whole_number
 
 Settings = dict[str, Any]
 

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tvm_rope.angles import Table
-from tvm_rope.config import rope_parameters
-from tvm_rope.scaling import (
+from .angles import Table
+from .config import rope_parameters
+from .scaling import (
     Scaling,
     Vector,
     parse_scaling,
@@ -110,7 +110,7 @@ class Frequencies:
 
     def table(self, rows: int, like: Any = None) -> Table:
         """A float32 table for positions 0 to `rows - 1`, on the device of `like` (None: NumPy)."""
-        from tvm_rope.runtime.arrays import place_beside
+        from .runtime.arrays import place_beside
 
         rows = whole_number("rows", rows)
         frequencies, factor = self.inverse_frequencies, self.attention_factor

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from tvm_rope.hf import deberta, rotary
-from tvm_rope.hf.switching import Patched, has_foreign_forward, original_class, restore, switch
+from . import deberta, rotary
+from .switching import Patched, has_foreign_forward, original_class, planned_switch, restore
 
 __all__ = ["patch", "unpatch"]
 
@@ -15,7 +16,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 Parts = dict[str, type[Patched]]
 
 
-def _decoder(prefix: str, attention: type[Patched]) -> Parts:
+def _decoder(prefix: str, attention: type[Patched] = rotary.Attention) -> Parts:
     return {f"{prefix}Attention": attention, f"{prefix}RotaryEmbedding": rotary.Embedding}
 
 
@@ -28,18 +29,18 @@ _BACKBONES: dict[str, Parts] = {
         "DebertaV2Encoder": deberta.Encoder,
     },
     "DeepseekV3Model": _decoder("DeepseekV3", rotary.DeepseekV3),
-    "Gemma2Model": _decoder("Gemma2", rotary.Gemma2),
+    "Gemma2Model": _decoder("Gemma2"),
     "Gemma3TextModel": _decoder("Gemma3", rotary.Gemma3),
     "Glm4Model": _decoder("Glm4", rotary.Glm),
     "GlmModel": _decoder("Glm", rotary.Glm),
     "GPTJModel": {"GPTJAttention": rotary.GptJ},
-    "GPTNeoXModel": _decoder("GPTNeoX", rotary.GptNeoX),
-    "LlamaModel": _decoder("Llama", rotary.Attention),
-    "MistralModel": _decoder("Mistral", rotary.Mistral),
-    "Phi3Model": _decoder("Phi3", rotary.Phi3),
-    "Qwen2Model": _decoder("Qwen2", rotary.Qwen2),
+    "GPTNeoXModel": _decoder("GPTNeoX"),
+    "LlamaModel": _decoder("Llama"),
+    "MistralModel": _decoder("Mistral"),
+    "Phi3Model": _decoder("Phi3"),
+    "Qwen2Model": _decoder("Qwen2"),
     "Qwen2VisionTransformerPretrainedModel": {"VisionAttention": rotary.Qwen2VlVision},
-    "Qwen2VLTextModel": _decoder("Qwen2VL", rotary.Qwen2Vl),
+    "Qwen2VLTextModel": _decoder("Qwen2VL"),
     "Qwen3Model": _decoder("Qwen3", rotary.Qwen3),
 }
 
@@ -55,9 +56,8 @@ def patch(model: Model) -> Model:
             f"model is a {type(model).__name__}, which holds no verified architecture; "
             f"expected one built on transformers' own {', '.join(_BACKBONES)}"
         )
-    changes = [change for backbone in backbones for change in _changes(backbone)]
-    for module, mixin, attributes in changes:
-        switch(module, mixin, attributes)
+    for switch in [switch for backbone in backbones for switch in _switches(backbone)]:
+        switch()
     return model
 
 
@@ -81,11 +81,11 @@ def _stock_name(module: Any) -> str:
     return kind.__name__ if kind.__module__.startswith("transformers.models.") else ""
 
 
-def _changes(backbone: Any) -> list[tuple[Any, type[Patched], dict[str, Any]]]:
+def _switches(backbone: Any) -> list[Callable[[], None]]:
     owner = _stock_name(backbone)
     layer_lists = (m for m in backbone.modules() if isinstance(m, torch.nn.ModuleList))
     layers = len(next(layer_lists))
-    changes = []
+    switches = []
     for name, mixin in _BACKBONES[owner].items():
         found = [module for module in backbone.modules() if _stock_name(module) == name]
         expected = layers if name.endswith("Attention") else 1
@@ -96,5 +96,5 @@ def _changes(backbone: Any) -> list[tuple[Any, type[Patched], dict[str, Any]]]:
             )
         if any(map(has_foreign_forward, found)):
             raise ValueError(f"another library has replaced the forward method of model's {name}")
-        changes += [(module, mixin, mixin.prepare(module)) for module in found]
-    return changes
+        switches += [planned_switch(module, mixin) for module in found]
+    return switches

@@ -1,75 +1,39 @@
-"""DeBERTa's attention through the disentangled operators: no S x S mask or distances are built."""
+"""DeBERTa's attention through the disentangled operators.
+
+No S x S mask or distances are built. Where the fused kernel cannot serve, the scores operator
+runs between PyTorch's products.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import tvm_rope
-from tvm_rope.hf.rotary import Attended, split_heads
-from tvm_rope.hf.switching import Patched, is_plain
+from ..ops import by_device
+from ..plans.attention import DTYPES
+from ..spec.attention import HEAD_DIMS, TABLES
+from ..torch_ops import attention
+from .remembering import Remembering
+
+_FUSED_DTYPES = {target: [getattr(torch, n) for n in names] for target, names in DTYPES.items()}
 
 
-class _Remembering(Patched):
-    """Keeps one value that follows from the weights alone, for as long as they are unchanged."""
-
-    own_attributes = ("remembered",)
-    remembered: tuple[Any, Any, Any] | None
-
-    @classmethod
-    def prepare(cls, module: Any) -> dict[str, Any]:
-        return {"remembered": None}
-
-    def remember(
-        self, compute: Callable[[], Any], source: Tensor, layers: Iterable[Any], kind: type
-    ) -> Any:
-        """`compute()`, which may read `source` and call `layers`, all expected to be `kind`."""
-        if torch.compiler.is_compiling():
-            return compute()
-        stamp = None if self.training else _stamp(source, layers, kind)
-        if stamp is None:
-            vars(self)["remembered"] = None
-            return compute()
-        remembered = self.remembered
-        if remembered is None or remembered[0] != stamp:
-            # An ordinary tensor has a version for later stamps and is usable in every mode.
-            with torch.inference_mode(False), torch.no_grad():
-                remembered = (stamp, compute(), source)  # `source` is held so its id stays its own
-            vars(self)["remembered"] = remembered
-        return remembered[1]
-
-    def train(self, mode: bool = True) -> Any:
-        self.remembered = None
-        return nn.Module.train(self, mode)  # type: ignore[arg-type]
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self.remembered = None
-        return nn.Module._apply(self, *args, **kwargs)  # type: ignore[arg-type,no-untyped-call]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return nn.Module.__getstate__(self) | {"remembered": None}  # type: ignore
+def split_heads(projected: Tensor, size: int) -> Tensor:
+    batch, length, width = projected.shape
+    return projected.view(batch, length, width // size, size).transpose(1, 2)
 
 
-def _stamp(source: Tensor, layers: Iterable[Any], kind: type) -> list[Any] | None:
-    """What changes whenever the result could, or None if there is no telling."""
-    if torch.is_grad_enabled() or (source.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return None
-    tensors = [source]
-    for layer in layers:
-        if not is_plain(layer, kind):  # an adapter or a hook has state of its own
-            return None
-        tensors += [tensor for tensor in layer._parameters.values() if tensor is not None]
-    if any(type(x) not in (Tensor, nn.Parameter) or x.is_inference() for x in tensors):
-        return None
-    device = source.device.type
-    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    return [autocast, *((id(x), x.data_ptr(), x._version) for x in tensors)]
+def _refuse_other_distances(query_states: Any, relative_pos: Any) -> None:
+    if query_states is not None or relative_pos is not None:
+        raise ValueError(
+            "query_states and relative_pos of a patched DeBERTa must be None; "
+            "unpatch the model to use them"
+        )
 
 
-class Encoder(_Remembering):
+class Encoder(Remembering):
     def get_attention_mask(self, attention_mask: Tensor) -> Tensor:
         if attention_mask.dim() != 2:
             raise ValueError(
@@ -81,11 +45,7 @@ class Encoder(_Remembering):
     def get_rel_pos(
         self, hidden_states: Tensor, query_states: Any = None, relative_pos: Any = None
     ) -> None:
-        if query_states is not None or relative_pos is not None:
-            raise ValueError(
-                "query_states and relative_pos of a patched DeBERTa must be None; "
-                "unpatch the model to use them"
-            )
+        _refuse_other_distances(query_states, relative_pos)
 
     def get_rel_embedding(self) -> Any:
         weight = self.rel_embeddings.weight
@@ -95,7 +55,7 @@ class Encoder(_Remembering):
         return self.remember(lambda: norm(weight), weight, [norm], nn.LayerNorm)
 
 
-class _Attention(_Remembering):
+class _Attention(Remembering):
     @classmethod
     def prepare(cls, module: Any) -> dict[str, Any]:
         terms = sorted(module.pos_att_type)
@@ -116,32 +76,41 @@ class _Attention(_Remembering):
         query_states: Tensor | None = None,
         relative_pos: Tensor | None = None,
         rel_embeddings: Any = None,
-    ) -> Attended:
-        Encoder.get_rel_pos(self, hidden_states, query_states, relative_pos)  # type: ignore
+    ) -> tuple[Tensor, Tensor | None]:
+        _refuse_other_distances(query_states, relative_pos)
         q, k, v = self.project(hidden_states)
         layers = self.position_layers()
 
-        def project_positions() -> list[Tensor | None]:
+        def project_positions() -> dict[str, Tensor]:
             embeddings = self.pos_dropout(rel_embeddings)[None]
             size = self.attention_head_size
-            return [layer and split_heads(layer(embeddings), size)[0] for layer in layers]
+            return {name: split_heads(it(embeddings), size)[0] for name, it in layers.items()}
 
-        pos_key, pos_query = self.remember(
-            project_positions, rel_embeddings, filter(None, layers), nn.Linear
-        )
-        options = {
-            "scale": (q.shape[-1] * (1 + len(self.pos_att_type))) ** -0.5,
-            "max_distance": self.max_distance(),
-            "mask": attention_mask,
-            "dropout": self.dropout.p if self.dropout.training else 0.0,
-        }
-        context = tvm_rope.disentangled_attention(q, k, v, pos_key, pos_query, **options)
-        return context.transpose(1, 2).flatten(2), None
+        tables = self.remember(project_positions, rel_embeddings, layers.values(), nn.Linear)
+        scale = (self.attention_head_size * (1 + len(self.pos_att_type))) ** -0.5
+        dropout = self.dropout.p if self.dropout.training else 0.0
+        max_distance, weights = self.max_distance(), None
+        if output_attentions or not _has_fused_kernel(q):
+            arrays = {"q": q, "k": k, "v": v, "mask": attention_mask, **tables}
+            weights = attention.weights(by_device._executor, (scale, max_distance, dropout), arrays)
+            context = weights @ v
+        else:
+            options = {"scale": scale, "max_distance": max_distance, "dropout": dropout}
+            context = by_device.disentangled_attention(
+                q, k, v, *map(tables.get, TABLES), mask=attention_mask, **options
+            )
+        return context.transpose(1, 2).flatten(2), weights if output_attentions else None
 
-    def position_layers(self) -> list[Any]:
-        """The projections to `pos_key` and `pos_query`; None for a term that the model lacks."""
-        names = zip(("c2p", "p2c"), self.position_layer_names(), strict=True)
-        return [getattr(self, name) if term in self.pos_att_type else None for term, name in names]
+    def position_layers(self) -> dict[str, Any]:
+        """The projections to `pos_key` and `pos_query`, for the terms that the model has."""
+        names = zip(("c2p", "p2c"), TABLES, self.position_layer_names(), strict=True)
+        terms = self.pos_att_type
+        return {table: getattr(self, layer) for term, table, layer in names if term in terms}
+
+
+def _has_fused_kernel(q: Tensor) -> bool:
+    target = "llvm" if q.is_cpu else "rocm" if torch.version.hip else "cuda"
+    return q.shape[-1] in HEAD_DIMS and q.dtype in _FUSED_DTYPES.get(target, ())
 
 
 class V1(_Attention):

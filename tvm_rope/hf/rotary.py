@@ -1,22 +1,28 @@
 """Attention layers that rotate with `rope`, and the embedding that feeds them.
 
-The embedding hands each layer `(frequencies, position_ids)` in place of `(cos, sin)`.
+A layer runs transformers' own `forward`, in which the rotating function is one of those below.
+The embedding hands it `(frequencies, position_ids)` in place of `(cos, sin)`.
 """
 
 from __future__ import annotations
 
+import inspect
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-import tvm_rope
-from tvm_rope import Frequencies, Positions, RMSNorm, Table
-from tvm_rope.hf.switching import Patched, is_plain
+from .. import Frequencies, Positions, RMSNorm, Table, rope
+from .rebinding import rebind
+from .switching import Patched, is_plain
 
 Rotation = tuple[Frequencies, Tensor]
-Attended = tuple[Tensor, Tensor | None]
+Pair = tuple[Tensor, Tensor]
+_APPLY = "apply_rotary_pos_emb"
 
 
 class Embedding(Patched):
@@ -27,9 +33,7 @@ class Embedding(Patched):
         by_layer = {}
         for layer_type in getattr(module, "layer_types", [None]):
             frequencies = Frequencies.from_config(module.config, layer_type)
-            name = f"{layer_type}_" if layer_type else ""
-            name += "original_inv_freq" if frequencies.depends_on_length else "inv_freq"
-            _check_agreement(frequencies.at_length(1), getattr(module, name))
+            _check_agreement(frequencies, module, f"{layer_type}_" if layer_type else "")
             by_layer[layer_type] = frequencies
         return {"frequencies": by_layer}
 
@@ -37,246 +41,120 @@ class Embedding(Patched):
         frequencies = self.frequencies[layer_type]
         if frequencies.depends_on_length:
             frequencies = _at_highest_position(frequencies, position_ids)
+        if frequencies.axes:
+            position_ids = position_ids.expand(3, -1, -1)  # text alone may come with one axis
         return frequencies, position_ids
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def _at_highest_position(frequencies: Frequencies, position_ids: Tensor) -> Frequencies:
     return frequencies.at_length(max(int(position_ids.max()) + 1, 0))
 
 
-def _check_agreement(frequencies: Frequencies, buffer: Tensor) -> None:
-    if buffer.is_meta:
-        return
-    ours, theirs = frequencies.inverse_frequencies, buffer.detach().cpu().double().numpy()
-    # `model.to(dtype)` rounds the buffer, to bfloat16's 8 bits or float16's smallest step.
-    if ours.shape != theirs.shape or not np.allclose(theirs, ours, rtol=2**-7, atol=2**-24):
+def _check_agreement(frequencies: Frequencies, module: Any, prefix: str) -> None:
+    name = prefix + ("original_inv_freq" if frequencies.depends_on_length else "inv_freq")
+    buffer, fixed = getattr(module, name), frequencies.at_length(1)
+    agrees = math.isclose(getattr(module, f"{prefix}attention_scaling"), fixed.attention_factor)
+    if not buffer.is_meta:
+        ours, theirs = fixed.inverse_frequencies, buffer.detach().cpu().double().numpy()
+        # `model.to(dtype)` rounds the buffer, to bfloat16's 8 bits or float16's smallest step.
+        agrees &= ours.shape == theirs.shape and np.allclose(theirs, ours, rtol=2**-7, atol=2**-24)
+    if not agrees:
         raise ValueError(
-            f"model's inv_freq buffer differs from what its config describes, {frequencies}"
+            f"model's {name} or attention_scaling differs from what its config describes, "
+            f"{frequencies}"
         )
+
+
+def _rotate(q: Tensor, k: Tensor, frequencies: Frequencies, ids: Tensor) -> Pair:
+    positions = Positions(ids, axes=frequencies.axes) if frequencies.axes else ids
+    return rope(q, k, frequencies, positions, layout="bhsd")
+
+
+def _rotate_adjacent(q: Tensor, k: Tensor, frequencies: Frequencies, ids: Tensor) -> Pair:
+    return rope(q, k, frequencies, ids, layout="bhsd", style="gptj")
+
+
+def _rotate_pulled_apart(q: Tensor, k: Tensor, frequencies: Frequencies, ids: Tensor) -> Pair:
+    """transformers caches DeepSeek's keys with the pairs pulled apart; its caches stay valid."""
+    q, k = (x.unflatten(-1, (-1, 2)).mT.flatten(-2) for x in (q, k))
+    return _rotate(q, k, frequencies, ids)
+
+
+def _normalise_and_rotate(q: Tensor, k: Tensor, rotation: Rotation, norm: RMSNorm) -> Pair:
+    return rope(q, k, *rotation, layout="bhsd", norm=norm)
+
+
+def _rotate_patches(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
+    return rope(q, k, Table(cos, sin, q.shape[-1]))
+
+
+def _rotate_one(x: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
+    return rope(x, None, Table(cos, sin, x.shape[-1]), layout="bshd", style="gptj")[0]
 
 
 class Attention(Patched):
-    """Llama's layer. Each subclass states one family's departure from it."""
+    functions: ClassVar[dict[str, Callable[..., Any]]] = {_APPLY: _rotate}
 
-    style: ClassVar[str] = "neox"
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        position_embeddings: Rotation,
-        attention_mask: Tensor | None = None,
-        past_key_values: Any = None,
-        **kwargs: Any,
-    ) -> Attended:
-        q, k, v = self.project(hidden_states)
-        q, k = self.rotate(q, k, *position_embeddings)
-        if past_key_values is not None:
-            k, v = past_key_values.update(k, v, self.layer_idx)
-        context, weights = self.attend(q, k, v, attention_mask, **self.options(), **kwargs)
-        return self.project_out(context.flatten(2)), weights
-
-    def project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """q, k and v as `[B, H, S, D]`."""
-        size = self.head_dim
-        return (
-            split_heads(self.q_proj(hidden), size),
-            split_heads(self.k_proj(hidden), size),
-            split_heads(self.v_proj(hidden), size),
-        )
-
-    def rotate(self, q: Tensor, k: Tensor, frequencies: Frequencies, ids: Tensor) -> Any:
-        return tvm_rope.rope(q, k, frequencies, ids, layout="bhsd", style=self.style)
-
-    def options(self) -> dict[str, Any]:
-        return {}
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
-        implementation = self.modeling.ALL_ATTENTION_FUNCTIONS.get_interface(
-            self.config._attn_implementation, self.modeling.eager_attention_forward
-        )
-        dropout = self.attention_dropout if self.training else 0.0
-        return implementation(self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **kwargs)
-
-    def project_out(self, context: Tensor) -> Any:
-        return self.o_proj(context)
-
-
-def split_heads(projected: Tensor, size: int) -> Tensor:
-    batch, length, width = projected.shape
-    return projected.view(batch, length, width // size, size).transpose(1, 2)
+    @classmethod
+    def members(cls, original: Any) -> dict[str, Any]:
+        return {"forward": rebind(original.forward, cls.functions)}
 
 
 class Glm(Attention):
-    style = "gptj"
+    functions: ClassVar = {_APPLY: _rotate_adjacent}
 
 
-class Mistral(Attention):
-    def options(self) -> dict[str, Any]:
-        return {"sliding_window": getattr(self.config, "sliding_window", None)}
+class DeepseekV3(Attention):
+    functions: ClassVar = {_APPLY: _rotate, f"{_APPLY}_interleave": _rotate_pulled_apart}
 
 
-class Phi3(Mistral):
-    def project(self, hidden: Tensor) -> Any:
-        heads = (self.config.num_attention_heads, *[self.num_key_value_heads] * 2)
-        return split_heads(self.qkv_proj(hidden), self.head_dim).split_with_sizes(heads, dim=1)
+class Qwen2VlVision(Attention):
+    """Keeps its own cos and sin, one row per patch."""
+
+    functions: ClassVar = {f"{_APPLY}_vision": _rotate_patches}
 
 
-class Qwen2(Attention):
-    def options(self) -> dict[str, Any]:
-        return {"sliding_window": self.sliding_window}
+class GptJ(Attention):
+    """Keeps its own cos and sin, and rotates q and k one after the other."""
+
+    functions: ClassVar = {_APPLY: _rotate_one}
 
 
-class Gemma2(Attention):
-    def options(self) -> dict[str, Any]:
-        return {"sliding_window": self.sliding_window, "softcap": self.attn_logit_softcapping}
-
-
-class Qwen3(Qwen2):
+class Qwen3(Patched):
     """Normalises each head in the same launch, unless something hooks or wraps the norms."""
 
-    def rotate(self, q: Tensor, k: Tensor, frequencies: Frequencies, ids: Tensor) -> Any:
-        q_norm, k_norm, stock = self.q_norm, self.k_norm, self.norm_class()
-        if not (is_plain(q_norm, stock) and is_plain(k_norm, stock)):
-            return super().rotate(*self.normalise_apart(q, k), frequencies, ids)
-        norm = self.fused_norm(q_norm, k_norm)
-        return tvm_rope.rope(q, k, frequencies, ids, layout="bhsd", norm=norm)
+    norm_name: ClassVar[str] = "Qwen3RMSNorm"
 
-    def norm_class(self) -> Any:
-        return self.modeling.Qwen3RMSNorm
+    @classmethod
+    def members(cls, original: Any) -> dict[str, Any]:
+        forward = partial(rebind, original.forward)
+        skipped = {"q_norm": "skip_norm", "k_norm": "skip_norm"}
+        return {
+            "forward_apart": forward({_APPLY: _rotate}),
+            "forward_fused": forward({_APPLY: _normalise_and_rotate}, skipped),
+            "norm_class": getattr(inspect.getmodule(original), cls.norm_name),
+        }
+
+    def forward(
+        self, hidden_states: Tensor, position_embeddings: Rotation, *args: Any, **kwargs: Any
+    ) -> Any:
+        q_norm, k_norm = self.q_norm, self.k_norm
+        if is_plain(q_norm, self.norm_class) and is_plain(k_norm, self.norm_class):
+            stages = (position_embeddings, self.fused_norm(q_norm, k_norm))
+            return self.forward_fused(hidden_states, stages, *args, **kwargs)
+        return self.forward_apart(hidden_states, position_embeddings, *args, **kwargs)
+
+    def skip_norm(self, heads: Tensor) -> Tensor:
+        return heads
 
     def fused_norm(self, q_norm: Any, k_norm: Any) -> RMSNorm:
         return RMSNorm(q_norm.weight, k_norm.weight, q_norm.variance_epsilon)
 
-    def normalise_apart(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        q, k = self.q_norm(q.transpose(1, 2)), self.k_norm(k.transpose(1, 2))
-        return q.transpose(1, 2), k.transpose(1, 2)
-
 
 class Gemma3(Qwen3):
-    def norm_class(self) -> Any:
-        return self.modeling.Gemma3RMSNorm
+    norm_name = "Gemma3RMSNorm"
 
     def fused_norm(self, q_norm: Any, k_norm: Any) -> RMSNorm:
         # Gemma stores each weight's distance from one; the sum would lose it in 16 bits.
         return RMSNorm(q_norm.weight.float() + 1, k_norm.weight.float() + 1, q_norm.eps)
-
-    def normalise_apart(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        return self.q_norm(q), self.k_norm(k)
-
-
-class Qwen2Vl(Qwen2):
-    def rotate(self, q: Tensor, k: Tensor, frequencies: Frequencies, ids: Tensor) -> Any:
-        return tvm_rope.rope(
-            q, k, frequencies, Positions(ids, axes=frequencies.axes), layout="bhsd"
-        )
-
-
-class Qwen2VlVision(Patched):
-    """The vision tower keeps its own float32 cos and sin, one row per patch."""
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        cu_seqlens: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
-        max_seqlen: int | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        q, k, v = self.qkv(hidden_states).unflatten(1, (3, self.num_heads, -1)).unbind(1)
-        q, k = tvm_rope.rope(q, k, Table(*position_embeddings, q.shape[-1]))
-        heads = [x.transpose(0, 1)[None] for x in (q, k, v)]
-        if self.modeling.is_flash_attention_requested(self.config):
-            longest = self.modeling.get_max_seqlen(
-                cu_seqlens, self.config, kwargs={"max_seqlen": max_seqlen}
-            )
-            kwargs |= {"cu_seq_lens_q": cu_seqlens, "cu_seq_lens_k": cu_seqlens}
-            kwargs |= {"max_length_q": longest, "max_length_k": longest}
-            images: Any = [heads]
-        else:
-            sizes = cu_seqlens.diff().tolist()
-            images = zip(*(x.split_with_sizes(sizes, dim=2) for x in heads), strict=True)
-        attend: Any = Attention.attend
-        contexts = [attend(self, *image, None, is_causal=False, **kwargs)[0] for image in images]
-        return self.proj(torch.cat(contexts, dim=1)[0].flatten(1))
-
-
-class GptNeoX(Attention):
-    def forward(  # type: ignore[override]
-        self,
-        hidden_states: Tensor,
-        attention_mask: Tensor | None,
-        layer_past: Any = None,
-        *,
-        position_embeddings: Rotation,
-        **kwargs: Any,
-    ) -> Attended:
-        return super().forward(
-            hidden_states, position_embeddings, attention_mask, layer_past, **kwargs
-        )
-
-    def project(self, hidden: Tensor) -> Any:
-        return split_heads(self.query_key_value(hidden), 3 * self.head_size).chunk(3, dim=-1)
-
-    def project_out(self, context: Tensor) -> Any:
-        return self.dense(context)
-
-
-class GptJ(Attention):
-    style = "gptj"
-    own_attributes = ("frequencies",)
-
-    @classmethod
-    def prepare(cls, module: Any) -> dict[str, Any]:
-        return {"frequencies": Frequencies(module.pos_embd_dim)}
-
-    def forward(  # type: ignore[override]
-        self,
-        hidden_states: Tensor,
-        layer_past: Any = None,
-        attention_mask: Tensor | None = None,
-        *,
-        position_ids: Tensor,
-        **kwargs: Any,
-    ) -> Attended:
-        rotation = (self.frequencies, position_ids)
-        return super().forward(hidden_states, rotation, attention_mask, layer_past)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
-        context, weights = self._attn(q, k, v, mask)
-        return context.transpose(1, 2), weights
-
-    def project_out(self, context: Tensor) -> Any:
-        return self.resid_dropout(self.out_proj(context))
-
-
-class DeepseekV3(Attention):
-    """Latent attention: the cache holds the compressed values and one rotated key head."""
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        position_embeddings: Rotation,
-        attention_mask: Tensor | None = None,
-        past_key_values: Any = None,
-        **kwargs: Any,
-    ) -> Attended:
-        if self.q_lora_rank is None:
-            q = self.q_proj(hidden_states)
-        else:
-            q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(hidden_states)))
-        widths = (self.qk_nope_head_dim, self.qk_rope_head_dim)
-        q_still, q = split_heads(q, self.qk_head_dim).split_with_sizes(widths, dim=-1)
-        latent, k = self.kv_a_proj_with_mqa(hidden_states).split(
-            (self.kv_lora_rank, self.qk_rope_head_dim), dim=-1
-        )
-        latent, k = self.kv_a_layernorm(latent)[:, None], k[:, None]
-        if self.config.rope_interleave:
-            # transformers caches keys with the pairs pulled apart; its caches must stay valid.
-            q, k = (x.unflatten(-1, (-1, 2)).mT.flatten(-2) for x in (q, k))
-        q, k = self.rotate(q, k, *position_embeddings)
-        if past_key_values is not None:
-            latent, k = past_key_values.update(latent, k, self.layer_idx)
-        k, v = self.expand_kv(latent, k)
-        context, weights = self.attend(torch.cat((q_still, q), -1), k, v, attention_mask, **kwargs)
-        return self.project_out(context.flatten(2)), weights

@@ -6,8 +6,8 @@ Parameters, hooks and names are untouched, so optimisers, checkpoints and adapte
 from __future__ import annotations
 
 import functools
-import sys
 import types
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 
@@ -16,12 +16,16 @@ class Patched:
 
     original: ClassVar[type]
     mixin: ClassVar[type[Patched]]
-    modeling: ClassVar[Any]  # the Python module that defines `original`
     own_attributes: ClassVar[tuple[str, ...]] = ()
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
+
+    @classmethod
+    def members(cls, original: Any) -> dict[str, Any]:
+        """What the subclass derives from `original`. Raises if that cannot be served."""
+        return {}
 
     @classmethod
     def prepare(cls, module: Any) -> dict[str, Any]:
@@ -33,10 +37,15 @@ class Patched:
         return _blank, (self.mixin, self.original), self.__getstate__()
 
 
+def _subclass(mixin: type[Patched], original: Any) -> type:
+    return _build_subclass(mixin, original, original.forward)
+
+
 @functools.cache
-def _subclass(mixin: type[Patched], original: type) -> type:
+def _build_subclass(mixin: type[Patched], original: type, forward: object) -> type:
+    """`forward` is part of the key because other libraries replace it on the class."""
     # Device maps and wrapping policies find modules by class name, so the name stays.
-    members = {"original": original, "mixin": mixin, "modeling": sys.modules[original.__module__]}
+    members = {"original": original, "mixin": mixin, **mixin.members(original)}
     return type(original.__name__, (mixin, original), members)
 
 
@@ -78,9 +87,15 @@ def is_plain(module: Any, expected: type) -> bool:
     )
 
 
-def switch(module: Any, mixin: type[Patched], attributes: dict[str, Any]) -> None:
-    _set_class(module, _subclass(mixin, original_class(module)))
-    vars(module).update(attributes)
+def planned_switch(module: Any, mixin: type[Patched]) -> Callable[[], None]:
+    """Does all that may fail, and returns the step that changes `module`."""
+    target, attributes = _subclass(mixin, original_class(module)), mixin.prepare(module)
+
+    def switch() -> None:
+        _set_class(module, target)
+        vars(module).update(attributes)
+
+    return switch
 
 
 def restore(module: Patched) -> None:
