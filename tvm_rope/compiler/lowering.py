@@ -90,6 +90,7 @@ def _fixed_scratch(function: tirx.PrimFunc) -> tirx.PrimFunc:
     for old in (allocation.buffer for allocation in collect(function.body, tirx.AllocBuffer)):
         if not isinstance(size := old.shape[0], tirx.IntImm):
             shape = [bound(size).max_value]
+            assert shape[0] < 2**31, f"the schedule leaves {old.name} with {size} elements"
             fixed[old] = tirx.decl_buffer(
                 shape, old.dtype, old.name, scope=old.scope(), layout=None
             )

@@ -1,4 +1,4 @@
-"""The two kinds of array that kernels run on, PyTorch's and NumPy's, and how others are borrowed."""
+"""The arrays that kernels run on, PyTorch's and NumPy's, and how others are borrowed."""
 
 import functools
 import sys

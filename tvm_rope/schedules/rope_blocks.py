@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from tvm import s_tir
+import tvm_ffi
+from tvm import s_tir, tirx
 
 from ..spec.rope import RopeSpec
 
@@ -52,6 +53,21 @@ def unroll_below(sch: s_tir.Schedule, name: str, depth: int) -> None:
     for loop in sch.get_loops(sch.get_sblock(name))[depth:]:
         if int(sch.get(loop).kind) == 0:
             sch.unroll(loop)
+
+
+def scheduled_function(sch: s_tir.Schedule) -> tirx.PrimFunc:
+    """Tests for the last token without sign, which TVM does not analyse.
+
+    Otherwise it tries to shrink scratch to a ragged tile, fails, and allocates it for all tokens.
+    """
+
+    def without_sign(test: tirx.LT) -> Any:
+        if isinstance(test.b, tirx.Var) and test.b.name == "tokens":
+            return test.a.astype("uint32") < test.b.astype("uint32")
+        return test
+
+    function = sch.mod["main"]
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.LT, without_sign)))
 
 
 def extent(sch: s_tir.Schedule, loop: Loop) -> int:

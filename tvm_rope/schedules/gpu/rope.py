@@ -17,6 +17,7 @@ from ..rope_blocks import (
     block_names,
     extent,
     run_of_pairs,
+    scheduled_function,
     split_pairs,
     unroll_below,
     vectorize_channels,
@@ -45,7 +46,7 @@ def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
 def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     sch = s_tir.Schedule(define(spec, hardware.machine))
     _apply(sch, spec, hardware, knobs)
-    return sch.mod["main"]
+    return scheduled_function(sch)
 
 
 def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> None:
