@@ -6,18 +6,20 @@ from typing import Any
 from tqdm import tqdm
 
 from .ops import Ops, parse_target
+from .plans import one_of
 from .rehearsal import Rehearsal
 from .runtime import bundle
 from .runtime.arrays import torch
 from .runtime.cache import cached_kernel
 from .runtime.launcher import launcher_for
 from .runtime.logs import Folder, writable_folder
-from .runtime.spec_json import decode, encode, spell
 from .runtime.tuned import TunedKernels
 from .spec import Spec
 from .spec.entry import EntrySpec
 
 _NATIVE_GPUS = ("cuda", "rocm")
+# `load` can tell whether a CPU runs these. Code for a named model would crash on the wrong one.
+_CPUS = ("generic", "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4")
 
 
 def export(
@@ -46,21 +48,24 @@ def export(
     kind, named = parse_target(target)
     if arch and named and arch != named:
         raise ValueError(f"arch is {arch!r}, but target names {named!r}; give only one")
-    specs = _specs(kind, config, dtype, calls, kernels)
+    wanted = _wanted(kind, config, dtype, calls, kernels)
     arch, tuned = _checked_arch(kind, arch or named), TunedKernels(log_dir)
     folder = writable_folder("out", out)
     bundle.existing(folder, kind, arch)
 
     compiled = {}
-    for spec in tqdm(specs, "compiling", unit="kernel", disable=quiet or None):
-        source, regimes = tuned.choose(spec, kind, arch)
-        kernel = cached_kernel(spec, kind, arch, regimes)
-        compiled[spell(encode(spec))] = bundle.Stored(kernel, source)
+    for spec, variant in tqdm(wanted, "compiling", unit="kernel", disable=quiet or None):
+        exact = f"{arch}:{variant}" if variant else arch
+        source, regimes = tuned.choose(spec, kind, exact)
+        kernel = cached_kernel(spec, kind, exact, regimes)
+        compiled[bundle.kernel_name(spec, variant)] = bundle.Stored(kernel, source)
     bundle.write(folder, kind, arch, compiled)
     return len(compiled)
 
 
-def _specs(target: str, config: Any, dtype: Any, calls: Any, kernels: Sequence[str]) -> list[Spec]:
+def _wanted(
+    target: str, config: Any, dtype: Any, calls: Any, kernels: Sequence[str]
+) -> list[tuple[Spec, str]]:
     rehearsal = Rehearsal(target)
     if config is not None:
         if not torch:
@@ -72,11 +77,11 @@ def _specs(target: str, config: Any, dtype: Any, calls: Any, kernels: Sequence[s
         if not callable(calls):
             raise TypeError(f"calls is a {type(calls).__name__}; expected a function")
         calls(Ops(rehearsal))
-    specs = [plan.spec for plan in rehearsal.plans if plan.spec]
-    specs += map(decode, [kernels] if isinstance(kernels, str) else kernels)
+    specs = [(plan.spec, "") for plan in rehearsal.plans if plan.spec]
+    specs += map(bundle.parse_kernel_name, [kernels] if isinstance(kernels, str) else kernels)
     if not specs:
         raise ValueError("there is nothing to export; give a config, a kernel or calls")
-    return list(dict.fromkeys([*specs, *[EntrySpec()] * (target in _NATIVE_GPUS)]))
+    return list(dict.fromkeys([*specs, *[(EntrySpec(), "")] * (target in _NATIVE_GPUS)]))
 
 
 def _checked_arch(target: str, arch: str | None) -> str:
@@ -86,6 +91,8 @@ def _checked_arch(target: str, arch: str | None) -> str:
             return launcher.arch((launcher.device_types[0], 0))
         except RuntimeError as error:
             raise RuntimeError(f"{error}. To export without a device, give its arch") from None
+    if target == "llvm" and arch not in _CPUS:
+        raise ValueError(f"arch is {arch!r}; expected {one_of(_CPUS)}")
     from .compiler import hardware_of
 
     hardware_of(target, arch)

@@ -195,4 +195,4 @@ def parse_target(target: str | Mapping[str, Any]) -> tuple[str, str | None]:
     return kind, arch
 
 
-by_device = Ops(new_executor(None, None))
+by_device: Ops = Ops(new_executor(None, None))

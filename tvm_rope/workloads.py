@@ -27,6 +27,10 @@ _FIRST_POSITION = 7
 _EPS = 1e-6
 
 
+def _same(array: Array) -> Array:
+    return array
+
+
 class Inputs:
     """Makes a call's arrays on a device, and remembers the memory behind them.
 
@@ -36,20 +40,20 @@ class Inputs:
     def __init__(
         self,
         device: str = "cpu",
-        place: Callable[[Array], Array] = lambda array: array,
+        place: Callable[[Array], Array] = _same,
         learns: bool = False,
     ) -> None:
         self.device, self.learns, self._place = device, learns, place
         self.buffers: list[torch.Tensor] = []
 
-    def random(self, shape: Iterable[int], dtype: str, last: int | None = None) -> Array:
-        """With `last`, a view of that many channels at the end of each row."""
+    def random(
+        self, shape: Iterable[int], dtype: str, view: Callable[[Array], Array] = _same
+    ) -> Array:
         shape = tuple(shape)
         size = math.prod(shape)
         buffer = torch.empty(size + _SPARE, dtype=getattr(torch, dtype), device=self.device)
         self.buffers.append(self.fill(buffer))
-        view = buffer[:size].view(shape)[..., -(last or 0) :]
-        return self._place(view.requires_grad_(self.learns))
+        return self._place(view(buffer[:size].view(shape)).requires_grad_(self.learns))
 
     def fill(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer.normal_()
@@ -79,7 +83,8 @@ class RopeCall:
     dtype: str
     layout: str
     angles: str
-    """"frequencies", a float32 "table", vLLM's "cache" in `dtype`, or per token "cos and sin"."""
+    """"frequencies", a float32 "table", vLLM's "cache" in `dtype`, or with a row per token
+    "cos and sin" or "cos and sin per pair"."""
     positions: str
     """"offset", "cu_seqlens", or the type of the ids."""
     inplace: bool = False
@@ -101,19 +106,26 @@ class RopeCall:
         return f"{math.prod(size):,} tokens" if size != (1, 1) else "1 token"
 
     def prepare(self, size: Size, inputs: Inputs, out: str | None = None) -> Prepared:
-        """`out` is None for new results, "apart" for given ones, or "inputs" to write over those."""
+        """`out` is None for new results, "apart" for given ones, or "inputs" to overwrite."""
         shape, tokens = self.shape, (math.prod(size),) if self.layout == "thd" else size
 
-        def heads(count: int, width: int, last: int | None = None) -> Array:
-            array = inputs.random((*tokens, count, width), self.dtype, last)
-            return array.transpose(1, 2) if self.layout == "bhsd" else array
-
         width = shape.key_head_dim if shape.kv_heads else shape.head_dim
-        q = heads(shape.heads, shape.head_dim, width)
-        k = heads(shape.kv_heads, width) if shape.kv_heads else None
+
+        def view(array: Array) -> Array:
+            return (array.transpose(1, 2) if self.layout == "bhsd" else array)[..., -width:]
+
+        def heads(count: int, stored_width: int = width) -> Array:
+            return inputs.random((*tokens, count, stored_width), self.dtype, view)
+
+        q = heads(shape.heads, shape.head_dim)
+        k = heads(shape.kv_heads) if shape.kv_heads else None
         rotated = [q] if k is None else [q, k]
         angles, positions = self._angles(size, inputs), self._positions(tokens, inputs)
-        meaning = {"layout": self.layout, "style": shape.style, "nope_first": shape.nope_first}
+        meaning: dict[str, Any] = {
+            "layout": self.layout,
+            "style": shape.style,
+            "nope_first": shape.nope_first,
+        }
         options: dict[str, Any] = {**meaning, "inplace": self.inplace}
         weights = [self.norm and inputs.random([width], self.norm) for _ in range(2)]
         if self.norm:
@@ -122,11 +134,11 @@ class RopeCall:
             count = math.prod(tokens)
             caches = [inputs.random((count, shape.kv_heads, width), self.dtype) for _ in range(2)]
             slots = inputs.copy(torch.arange(count).view(tokens))
-            options["kv_cache"] = KVCache(caches[0], caches[1], heads(shape.kv_heads, width), slots)
+            options["kv_cache"] = KVCache(caches[0], caches[1], heads(shape.kv_heads), slots)
         outputs = rotated
         if out and not self.inplace:
             if out == "apart":
-                outputs = [heads(count, width) for count in (shape.heads, shape.kv_heads) if count]
+                outputs = [heads(count) for count in (shape.heads, shape.kv_heads) if count]
             options["out"] = (*outputs, None)[:2]
 
         def expected() -> list[np.ndarray]:
@@ -141,8 +153,9 @@ class RopeCall:
         rotary_dim, dtype = self.shape.rotary_dim, getattr(torch, self.dtype)
         if self.angles == "frequencies":
             return Frequencies(rotary_dim)
-        if self.angles == "cos and sin":
-            cos, sin = (inputs.copy(torch.ones(*size, rotary_dim, dtype=dtype)) for _ in range(2))
+        if self.angles.startswith("cos and sin"):
+            width = rotary_dim // 2 if self.angles.endswith("per pair") else rotary_dim
+            cos, sin = (inputs.copy(torch.ones(*size, width, dtype=dtype)) for _ in range(2))
             return Table(cos, sin, rotary_dim)
         stored = dtype if self.angles == "cache" else torch.float32
         return _table(inputs, rotary_dim, math.prod(size) + 2 * _FIRST_POSITION, stored)

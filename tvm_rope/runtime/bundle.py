@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ..spec import Spec
 from ..spec.kernel import Kernel
 from .launcher import TARGETS, launcher_for
-from .spec_json import encode, spell
+from .spec_json import decode, encode, spell
 from .tuned import Schedule, note_use
 
 FORMAT = 1
@@ -55,12 +55,12 @@ class Bundle:
     def __call__(self, spec: Spec, target: str, arch: str) -> Kernel:
         if target != self.target:
             raise self._wrong_hardware(target, arch)
-        name = spell(encode(spec))
+        name = kernel_name(spec, arch.partition(":")[2])
         if name not in self.kernels:
             command = _command(target, self.arch, "--out", str(self.folder), "--kernel", name)
             raise ValueError(
                 f"the bundle {self.folder} has no {spec.operator} kernel for this call"
-                f"{self._nearest(encode(spec))}. Add it with: {command}"
+                f"{self._nearest(json.loads(name))}. Add it with: {command}"
             )
         kernel, source = self.kernels[name]
         note_use(self.used, spec, source, kernel)
@@ -135,6 +135,22 @@ class Bundle:
         found = min(map(differences, alike), key=len)
         more = ["..."] if len(found) > _MOST_DIFFERENCES else []
         return f" (against the nearest, {'; '.join(found[:_MOST_DIFFERENCES] + more)})"
+
+
+def kernel_name(spec: Spec, variant: str) -> str:
+    """`variant` is what a launcher appends to the architecture, as vulkan does for large arrays."""
+    return spell(encode(spec) | ({"variant": variant} if variant else {}))
+
+
+def parse_kernel_name(name: str) -> tuple[Spec, str]:
+    try:
+        fields = dict(json.loads(name))
+        variant = str(fields.pop("variant", ""))
+        return decode(fields), variant
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise ValueError(
+            f"kernel is {name!r}; expected the JSON that a bundle's error message gives"
+        ) from None
 
 
 def existing(folder: Path, target: str, arch: str) -> dict[str, Stored]:

@@ -24,17 +24,12 @@ def spell(value: Any) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
-def decode(text: str) -> Spec:
+def decode(encoded: dict[str, Any]) -> Spec:
     for module in pkgutil.iter_modules(specs.__path__):
         import_module(f"{specs.__name__}.{module.name}")
     kinds = {kind.operator: kind for kind in Spec.__subclasses__()}
-    try:
-        fields = dict(json.loads(text))
-        spec: Spec = _typed(kinds[fields.pop("operator")], fields)
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise ValueError(
-            f"kernel is {text!r}; expected the JSON that a bundle's error message gives"
-        ) from None
+    fields = dict(encoded)
+    spec: Spec = _typed(kinds[fields.pop("operator")], fields)
     return spec
 
 

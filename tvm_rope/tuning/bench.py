@@ -52,6 +52,8 @@ def check(subject: Subject, kernel: Kernel) -> None:
     for regime in kernel.regimes:
         ops = _ops(subject, Kernel(kernel.code, [replace(regime, least_work=0)]))
         for prepared, expected, buffers, saved in _checks(subject):
+            for buffer, original in zip(buffers, saved, strict=True):
+                buffer.copy_(original)
             before = [output.clone() for output in prepared.outputs]
             prepared.run(ops)
             for output, exact, original in zip(prepared.outputs, expected, before, strict=True):
@@ -109,7 +111,7 @@ def _checks(subject: Subject) -> list[tuple[Prepared, Any, Any, Any]]:
     return checks
 
 
-class _QuickInputs(Inputs):
+class QuickInputs(Inputs):
     def fill(self, buffer: torch.Tensor) -> torch.Tensor:
         """On a CPU, drawing every number would take longer than the timings."""
         if buffer.is_cuda or len(buffer) < _PATTERN:
@@ -130,7 +132,7 @@ def _timer(subject: Subject, heat: Heat, kernel: Kernel) -> timers.Timer:
     ops, device, made = _ops(subject, kernel), _device(subject), _timed_inputs(subject)
     on_vulkan = subject.target == "vulkan"
     if heat.size not in made:
-        inputs = _QuickInputs(device, ops.array) if on_vulkan else _QuickInputs(device)
+        inputs = QuickInputs(device, ops.array) if on_vulkan else QuickInputs(device)
         copies = range(timers.copies_to_evict(heat.work, device))
         made[heat.size] = [subject.call.prepare(heat.size, inputs, "apart") for _ in copies]
     calls = [functools.partial(prepared.run, ops) for prepared in made[heat.size]]

@@ -17,6 +17,8 @@ def table(records: Sequence[logs.Record], folder: Path) -> str:
             figures = f"{hand:9.2f} {tuned:9.2f} {1 - tuned / hand:7.1%}"
             lines.append(f"{row['size']:>18} {figures}  {_knobs(record, row['work'])}")
     lines.append(f"\nThe logs are in {folder}.")
+    if any(record["failed"] for record in records):
+        lines.append("The file of trials there says why each failed candidate did.")
     if folder != logs.user_folder():
         lines.append(
             "To use them, set TVM_ROPE_LOGS to that folder or give it to build as log_dir."

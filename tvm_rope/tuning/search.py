@@ -62,7 +62,7 @@ class Search:
         self._take(knobs)
 
     def propose(self, count: int) -> list[Knobs]:
-        """Up to `count` untried candidates, for each regime in turn; none if all have been tried."""
+        """Up to `count` untried candidates, for each regime in turn; none if none are left."""
         self._train()
         before, each = len(self._taken), math.ceil(count / len(self._contexts))
         while len(self._taken) < min(before + count, self._size):

@@ -83,15 +83,14 @@ class Task:
         for record in records:
             is_ours = self._identity.items() <= record.items()
             if is_ours and self._search.allows(record["knobs"]) and self._is_new(record["knobs"]):
-                self._add(Trial(*map(record.get, Trial._fields)))
+                self._add(Trial(*(record[field] for field in Trial._fields)))
 
     def start(self, device: Device, hand: Kernel | WorkerError) -> None:
         try:
-            _check(device, self.subject, hand)
+            self._hand_kernel = _check(device, self.subject, hand)
+            self._time(device, [0], [], rounds=1)
         except WorkerError as error:
             raise RuntimeError(f"the hand schedule for {self.call} fails: {error}") from None
-        assert isinstance(hand, Kernel)
-        self._hand_kernel = hand
 
     def next_batch(self, trials: int) -> list[Knobs]:
         """The hand's knobs and their neighbours take up to half of the trials; then the model."""
@@ -125,11 +124,10 @@ class Task:
 
     def hold_final(self, device: Device, kernels: Sequence[Kernel | WorkerError]) -> None:
         """Times each regime's leaders again, at its edges too, and picks its winner if any."""
-        built = {
-            spell(knobs): kernel
-            for knobs, kernel in zip(self.finalists(), kernels, strict=True)
-            if isinstance(kernel, Kernel)
-        }
+        built = {}
+        for knobs, kernel in zip(self.finalists(), kernels, strict=True):
+            with suppress(WorkerError):  # an earlier run's trial may have had other code
+                built[spell(knobs)] = _check(device, self.subject, kernel)
         for regime in self._regimes:
             leaders = [knobs for knobs in self._leaders(regime) if spell(knobs) in built]
             rivals = [built[spell(knobs)] for knobs in leaders]
@@ -155,7 +153,7 @@ class Task:
         return regimes if self.winners else None
 
     def confirm(self, device: Device, kernel: Kernel | WorkerError) -> bool:
-        """Checks and times the kernel that would ship. Where it does not win, the winner is dropped."""
+        """Checks and times the kernel that would ship. False if a winner had to be dropped."""
         sizes = range(len(self._works))
         try:
             rivals = [_check(device, self.subject, kernel)] if self.winners else []

@@ -53,11 +53,11 @@ def tune(
     cores = min(len(os.sched_getaffinity(0)), _MOST_JOBS)
     jobs = cores if jobs is None else whole_number("jobs", jobs)
     calls = {plan_of(call, call.LADDER[0], kind).spec: call for call in tuned_calls(config, dtype)}
+    folder = logs.writable_folder("log_dir", logs.user_folder(log_dir))
     with ExitStack() as held:
         device = held.enter_context(closing(LocalDevice() if rpc is None else RemoteDevice(rpc)))
         compilers = held.enter_context(closing(Compilers(jobs)))
         arch, name = device.run(bench.describe, kind, wanted)
-        folder = logs.writable_folder("log_dir", logs.user_folder(log_dir))
         tasks = [Task(call, kind, arch, name, folder) for call in calls.values()]
         earlier = logs.read(logs.trials_path(folder, kind, arch))
         for task in tasks:
