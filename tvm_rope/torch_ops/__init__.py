@@ -13,6 +13,8 @@ def call(
     # Dynamo follows an import statement, but not `import_module`.
     if operator == "rope":
         return rope.call(executor, options, arrays, offset)
+    if operator == "rope_flat":
+        return rope.call_flat(executor, options, arrays, offset)
     if operator == "attention":
         from . import attention
 

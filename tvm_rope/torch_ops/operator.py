@@ -4,7 +4,7 @@ Eager calls on plain tensors skip the dispatcher. All others go through `tvm_rop
 returns new tensors, or `tvm_rope::<name>_`, which writes into given ones.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,8 +18,8 @@ from torch.autograd.function import _SingleLevelFunction
 from ..runtime.arrays import MAX_ALIGNMENT, Parameter, describe, torch_is_watching
 from ..runtime.executor import Executor
 from ..spec.plan import Arrays, Options
-from .signature import decode, encode
-from .tensors import as_tensors, is_recorded, without_subclasses
+from .signature import FORWARD_MODE, decode, encode
+from .tensors import as_tensors, has_tangent, is_recorded, without_subclasses
 
 Tensors = Sequence[Tensor]
 
@@ -60,6 +60,10 @@ class Operator:
         """The arrays that the derivatives read."""
         return {}
 
+    def remembered(self, options: Options, arrays: Arrays) -> Options:
+        """The options that the derivatives get, which may add the sizes of unsaved arrays."""
+        return options
+
     def backward(self, call: Call, gradients: Tensors, needed: Sequence[str]) -> Arrays:
         """The gradients of the arrays named in `needed`, from one gradient per result."""
         raise NotImplementedError(f"tvm_rope::{self.name} has no derivative")
@@ -96,6 +100,8 @@ class Operator:
         offset: int = 0,
     ) -> None:
         """Runs a call whose results are all among the arrays `written`. Autograd cannot record it."""
+        if torch.jit.is_tracing():
+            raise ValueError(f"torch.jit.trace would lose this call's writes to {written[-1]}")
         arrays = as_tensors(arrays, written)
         read = [name for name in arrays if name not in written]
         signature, integers = encode(executor, options, [*read, *written], offset)
@@ -139,6 +145,8 @@ class Operator:
     ) -> list[Tensor] | None:
         read, *written = lists
         recorded = is_recorded(*lists)
+        dual = signature.endswith(FORWARD_MODE) or forward_ad._current_level >= 0
+        recorded = recorded or (dual and any(has_tangent(it) for each in lists for it in each))
         if not recorded and keys.raw_repr() in _ONLY_BACKEND and not torch_is_watching():
             return self._kernel(signature, integers, *lists)
         modes = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
@@ -161,6 +169,9 @@ class Operator:
             return below()  # type: ignore[no-any-return]
         executor, options, names = decode(signature, integers)
         arrays = dict(zip(names, read, strict=True))
+        for name, array in arrays.items():
+            if name in self.constants and dual and has_tangent(array):
+                raise self.refusal(name)
         with enable_single_level_autograd_function():
             return list(_record((self, executor, options, arrays, integers[0], below), *read))
 
@@ -186,12 +197,10 @@ class Operator:
             return None, None
         return [torch.stack(parts) for parts in zip(*entries, strict=True)], 0
 
-    def refuse_constants(self, asking: Mapping[str, Any]) -> None:
-        for name, asks in asking.items():
-            if asks and name in self.constants:
-                raise ValueError(
-                    f"{name} requires grad, but {self.name} treats it as a constant; detach() it"
-                )
+    def refusal(self, name: str) -> ValueError:
+        return ValueError(
+            f"{name} requires grad, but {self.name} treats it as a constant; detach() it"
+        )
 
 
 class _Node(_SingleLevelFunction):
@@ -203,13 +212,14 @@ class _Node(_SingleLevelFunction):
         needed = [name for name, needs in zip(arrays, ctx.needs_input_grad[1:]) if needs]  # noqa: B905
         for name in needed:
             if name in operator.constants:
-                operator.refuse_constants({name: True})
+                raise operator.refusal(name)
         results = below() if below else executor.call(operator.name, options, arrays, offset, True)
         saved = operator.saved(options, arrays)
         if saved:
             ctx.save_for_backward(*saved.values())
             if below:
                 ctx.save_for_forward(*saved.values())
+        options = operator.remembered(options, arrays)
         ctx.call = operator, executor, options, offset, [*arrays], [*saved], needed, bool(below)
         return tuple([result for result in results if result is not None])
 
@@ -225,8 +235,9 @@ class _Node(_SingleLevelFunction):
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         operator, executor, options, offset, names, kept, *_rest = ctx.call
         given = {name: it for name, it in zip(names, tangents, strict=True) if it is not None}
-        call = Call(executor, options, dict(zip(kept, ctx.saved_tensors, strict=True)), offset)
         with forward_ad._set_fwd_grad_enabled(True):  # for outer levels of torch.func.jvp
+            primals = [forward_ad.unpack_dual(it, level=0).primal for it in ctx.saved_tensors]
+            call = Call(executor, options, dict(zip(kept, primals, strict=True)), offset)
             return tuple(operator.tangents(call, given))
 
 

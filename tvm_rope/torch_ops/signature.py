@@ -11,12 +11,14 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+from torch.autograd import forward_ad
 
-from ..runtime.cache import cached_kernel
 from ..runtime.executor import Executor
+from ..runtime.origins import find_executor
 from ..spec.plan import Options
 
+FORWARD_MODE = " dual"
+"""Ends the signature of a call in forward mode, which a traced graph enters unseen by Python."""
 _SYMBOL = "<symbol>"
 
 
@@ -25,16 +27,22 @@ def encode(
 ) -> tuple[str, list[int]]:
     integers = [offset]
     fixed = _fix(options, integers)
-    return _dump(((executor.target, executor.arch), fixed, tuple(names))), integers
+    origin = (executor.target, executor.arch, executor.origin)
+    return _dump((origin, fixed, tuple(names))), integers
 
 
 def decode(signature: str, integers: Sequence[int]) -> tuple[Executor, Options, Sequence[str]]:
     """The offset is `integers[0]`."""
-    executor, options, names = parts = _load(signature)
-    return parts if len(integers) == 1 else (executor, _fill(options, iter(integers[1:])), names)
+    origin, options, names = _load(signature)
+    if len(integers) > 1:
+        options = _fill(options, iter(integers[1:]))
+    return find_executor(*origin), options, names
 
 
 def _fix(value: Any, integers: list[int]) -> Any:
+    # Imported late: it brings in SymPy, which eager training never needs.
+    from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+
     if isinstance(value, tuple):
         return tuple([_fix(item, integers) for item in value])
     if isinstance(value, (int, torch.SymInt)) and not has_static_value(value):
@@ -52,7 +60,8 @@ def _fill(value: Any, integers: Iterator[int]) -> Any:
 
 
 def _dump(parts: tuple[Any, ...]) -> str:
-    return json.dumps(parts, separators=(",", ":"), default=_plain_number)
+    text = json.dumps(parts, separators=(",", ":"), default=_plain_number)
+    return text + FORWARD_MODE if forward_ad._current_level >= 0 else text
 
 
 # This is `torch.compiler.assume_constant_result`, without the second it takes to import dynamo.
@@ -66,11 +75,5 @@ def _plain_number(value: object) -> float:
 
 
 @functools.lru_cache(maxsize=4096)
-def _load(signature: str) -> tuple[Executor, Options, Sequence[str]]:
-    name, options, names = _fill(json.loads(signature), iter(()))
-    return _named(*name), options, names
-
-
-@functools.cache
-def _named(target: str | None, arch: str | None) -> Executor:
-    return Executor(target, cached_kernel, arch)
+def _load(signature: str) -> Any:
+    return _fill(json.loads(signature.removesuffix(FORWARD_MODE)), iter(()))

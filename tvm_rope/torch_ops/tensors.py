@@ -26,7 +26,9 @@ def _as_tensor(name: str, array: Array, written: bool) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
         return torch.from_numpy(array)
     # PyTorch cannot see changes to a NumPy array, so backward gets indices of its own.
-    shared = array.dtype.kind == "f" and array.flags.writeable and min(array.strides, default=0) >= 0
+    shared = (
+        array.dtype.kind == "f" and array.flags.writeable and min(array.strides, default=0) >= 0
+    )
     return torch.from_numpy(array if shared else array.copy())
 
 
@@ -49,12 +51,17 @@ def is_recorded(*lists: Sequence[Tensor]) -> bool:
 
 
 def has_tangent(tensor: Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad.unpack_dual(tensor, level=0).tangent is not None
 
 
 def empty_result(like: Tensor) -> Tensor:
-    """What `plans.fresh_like` describes."""
-    return like.new_empty_strided(like.shape, dense_strides(like.shape, like.stride()))
+    """What `plans.fresh_like` describes, for `Operator.empty_results`."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    # Only the order of the axes is needed, and a size that depends on data cannot be compared.
+    ranks = dense_strides([1 if guard_or_false(n == 1) else 2 for n in like.shape], like.stride())
+    order = sorted(range(like.ndim), key=lambda axis: -ranks[axis])
+    return torch.empty_permuted(like.shape, order, dtype=like.dtype, device=like.device)
 
 
 def copy_results(results: Sequence[Tensor], destinations: Arrays) -> tuple[Tensor, ...]:
