@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+import weakref
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -41,12 +42,11 @@ class Storage:
     def __init__(self, device: Device, size: int) -> None:
         self.device = device
         self.pages: list[Buffer] = []
+        # Not `__del__`: in a reference cycle, the buffers would be finalised along with this.
+        weakref.finalize(self, device.release, self.pages).atexit = False
         self.page_bytes = device.page_bytes if size > device.binding_bytes else 1 << _ADDRESS_BITS
         for start in range(0, max(size, 1), self.page_bytes):
             self.pages.append(device.allocate(min(size - start, self.page_bytes)))
-
-    def __del__(self) -> None:
-        self.device.release(self.pages)
 
     def write(self, data: np.ndarray) -> "Storage":
         """Copies in bytes, from the start."""
