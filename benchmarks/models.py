@@ -6,8 +6,11 @@ The weights are random, in the shapes of published models, so nothing is downloa
 import argparse
 import copy
 import importlib.util
+import statistics
 import time
 from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -16,7 +19,8 @@ from tvm_rope import hf
 
 from . import report, timing
 
-PROMPT_TOKENS, DECODED_TOKENS = 128, 4
+PROMPT_TOKENS = 128
+_MIN_ROUNDS = 2
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
 
 
@@ -48,11 +52,17 @@ DEBERTA_TRAINING_BATCH = {"cuda": (16, 512), "cpu": (1, 512)}
 DEFAULT_DECODERS = {"cuda": [*DECODERS], "cpu": ["SmolLM2-135M"]}
 
 
-def twins(kind, config, device: str, dtype: torch.dtype) -> dict[str, torch.nn.Module]:
+class Bench(NamedTuple):
+    device: str
+    dtype: torch.dtype
+    seconds: float
+
+
+def twins(kind, config, bench: Bench) -> dict[str, torch.nn.Module]:
     """Both share their weights, so both meet the same memory."""
     torch.manual_seed(0)
-    with torch.device(device):
-        stock = kind.from_config(config, dtype=dtype).eval()
+    with torch.device(bench.device):
+        stock = kind.from_config(config, dtype=bench.dtype).eval()
     shared = {id(parameter): parameter for parameter in stock.parameters()}
     return {"transformers": stock, "patched": hf.patch(copy.deepcopy(stock, shared))}
 
@@ -70,46 +80,54 @@ def check(calls: Mapping[str, timing.Call]) -> None:
             raise AssertionError(f"{name} differs from transformers by {error:.2g}")
 
 
-def milliseconds(calls: Mapping[str, timing.Call], device: str) -> dict[str, float]:
-    """One call a round: a whole model takes long enough."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+def compare(calls: Mapping[str, timing.Call], bench: Bench) -> report.Row:
+    """Median milliseconds. A machine drifts by more than RoPE costs, so ratios are per round."""
+    wait = torch.cuda.synchronize if bench.device == "cuda" else lambda: None
+    times: dict[str, list[float]] = {name: [] for name in calls}
 
-    def timer(call: timing.Call) -> timing.Timer:
-        def timed() -> float:
-            start = time.perf_counter()
-            call()
-            wait()
-            return time.perf_counter() - start
+    def timed(name: str) -> float:
+        start = time.perf_counter()
+        calls[name]()
+        wait()
+        times[name].append(time.perf_counter() - start)
+        return times[name][-1]
 
-        timed()
-        return timed
-
-    times = timing.sample({name: timer(call) for name, call in calls.items()})
-    return {name: microseconds / 1e3 for name, microseconds in times.items()}
+    # Each round runs the rivals there and back, so that none profits from its place.
+    timers = dict(enumerate(partial(timed, name) for name in [*calls, *reversed(calls)]))
+    for timer in timers.values():
+        timer()
+    round_seconds = 2 * sum(each[-1] for each in times.values())
+    timing.sample(timers, max(_MIN_ROUNDS, int(bench.seconds / round_seconds)))
+    kept = {name: each[4:] for name, each in times.items()}  # after two rounds of warming up
+    ratios = [a / b for a, b in zip(kept["transformers"], kept["patched"], strict=True)]
+    return {name: 1e3 * statistics.median(each) for name, each in kept.items()} | {
+        "Speed-up": f"{statistics.median(ratios):.3f}",
+        "Pairs won": f"{sum(ratio > 1 for ratio in ratios)} of {len(ratios)}",
+    }
 
 
 @torch.inference_mode()
-def decode_rates(models, device: str) -> dict[str, float]:
+def decode_rates(models, bench: Bench) -> report.Row:
     prompt = random_tokens(models["patched"], (1, PROMPT_TOKENS))
 
     def decoding(model) -> timing.Call:
         cache = model(prompt).past_key_values
 
         def decode() -> torch.Tensor:
-            for index in range(DECODED_TOKENS):
-                logits = model(prompt[:, index, None], past_key_values=cache).logits
-                logits.argmax().item()
-            cache.crop(-DECODED_TOKENS)
+            logits = model(prompt[:, :1], past_key_values=cache).logits
+            logits.argmax().item()
+            cache.crop(-1)
             return logits
 
         return decode
 
     calls = {name: decoding(model) for name, model in models.items()}
     check(calls)
-    return {name: 1e3 * DECODED_TOKENS / ms for name, ms in milliseconds(calls, device).items()}
+    row = compare(calls, bench)
+    return row | {name: 1e3 / row[name] for name in calls}
 
 
-def training_times(models, shape: tuple[int, int], device: str) -> dict[str, float]:
+def training_times(models, shape: tuple[int, int], bench: Bench) -> report.Row:
     ids = random_tokens(models["patched"], shape)
     # A rate of zero does the same work and keeps the weights.
     optimiser = torch.optim.AdamW(models["patched"].parameters(), lr=0.0, fused=True)
@@ -124,22 +142,16 @@ def training_times(models, shape: tuple[int, int], device: str) -> dict[str, flo
 
         return step
 
-    return milliseconds({name: training(model) for name, model in models.items()}, device)
+    return compare({name: training(model) for name, model in models.items()}, bench)
 
 
-def decoder_rows(names: list[str], device: str, dtype: torch.dtype) -> Iterator[report.Row]:
+def decoder_rows(names: list[str], bench: Bench) -> Iterator[report.Row]:
     for name in names:
-        models = twins(transformers.AutoModelForCausalLM, DECODERS[name], device, dtype)
-        rates = decode_rates(models, device)
-        row = {"Model": name, "Measure": "Decode, tokens/s"}
-        yield row | rates | {"Speed-up": rates["patched"] / rates["transformers"]}
-        batch, length = shape = TRAINING_BATCH[device]
-        times = training_times(models, shape, device)
-        yield row | {"Measure": f"Training step, {batch} x {length:,}, ms"} | with_speed_up(times)
-
-
-def with_speed_up(times: dict[str, float]) -> report.Row:
-    return times | {"Speed-up": times["transformers"] / times["patched"]}
+        models = twins(transformers.AutoModelForCausalLM, DECODERS[name], bench)
+        yield {"Model": name, "Measure": "Decode, tokens/s"} | decode_rates(models, bench)
+        batch, length = shape = TRAINING_BATCH[bench.device]
+        row = {"Model": name, "Measure": f"Training step, {batch} x {length:,}, ms"}
+        yield row | training_times(models, shape, bench)
 
 
 def disentangled_flash(backbone, lengths: list[int]):
@@ -151,8 +163,9 @@ def disentangled_flash(backbone, lengths: list[int]):
     return twin
 
 
-def deberta_rows(device: str, dtype: torch.dtype) -> Iterator[report.Row]:
-    models = twins(transformers.AutoModelForSequenceClassification, DEBERTA_V3_BASE, device, dtype)
+def deberta_rows(bench: Bench) -> Iterator[report.Row]:
+    device = bench.device
+    models = twins(transformers.AutoModelForSequenceClassification, DEBERTA_V3_BASE, bench)
     backbones = {name: model.deberta for name, model in models.items()}
     if device == "cuda" and importlib.util.find_spec("disentangled_flash"):
         lengths = [length for _, length in DEBERTA_BATCHES[device]]
@@ -165,26 +178,28 @@ def deberta_rows(device: str, dtype: torch.dtype) -> Iterator[report.Row]:
         calls = {name: lambda m=model, x=inputs: m(**x)[0] for name, model in backbones.items()}
         with torch.inference_mode():
             check(calls)
-            times = milliseconds(calls, device)
-        yield {"Milliseconds": f"Inference, {batch} x {length:,}"} | with_speed_up(times)
+            times = compare(calls, bench)
+        yield {"Milliseconds": f"Inference, {batch} x {length:,}"} | times
     batch, length = shape = DEBERTA_TRAINING_BATCH[device]
-    times = training_times(models, shape, device)
-    yield {"Milliseconds": f"Training step, {batch} x {length:,}"} | with_speed_up(times)
+    times = training_times(models, shape, bench)
+    yield {"Milliseconds": f"Training step, {batch} x {length:,}"} | times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=["decoders", "deberta"])
     parser.add_argument("--device", choices=["cuda", "cpu"])
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"])
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--seconds", type=float, help="per row; default: 1 on a GPU, 10 on a CPU")
     parser.add_argument("--decoders", nargs="+", choices=DECODERS)
     arguments = parser.parse_args()
     device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = getattr(torch, arguments.dtype or ("bfloat16" if device == "cuda" else "float32"))
+    seconds = arguments.seconds or (1 if device == "cuda" else 10)
+    bench = Bench(device, getattr(torch, arguments.dtype), seconds)
     if arguments.suite == "deberta":
-        rows = deberta_rows(device, dtype)
+        rows = deberta_rows(bench)
     else:
-        rows = decoder_rows(arguments.decoders or DEFAULT_DECODERS[device], device, dtype)
+        rows = decoder_rows(arguments.decoders or DEFAULT_DECODERS[device], bench)
     report.publish(f"models_{arguments.suite}_{device}", rows, device)
 
 

@@ -197,7 +197,7 @@ def test_a_forward_that_rotates_in_another_way_is_refused(monkeypatch):
     model = tiny_model("llama")
     stock = type(model.model.layers[0].self_attn)
     monkeypatch.setattr(stock, "forward", lambda self, hidden_states, **kwargs: None)
-    with pytest.raises(ValueError, match="does not use .'apply_rotary_pos_emb'."):
+    with pytest.raises(ValueError, match=r"does not use \['apply_rotary_pos_emb'\]"):
         hf.patch(model)
 
 
@@ -226,9 +226,9 @@ def test_static_cache_and_packed_sequences(name, torch_device):
 @pytest.mark.parametrize("model_type", ["cohere", "bert"])
 def test_an_unverified_architecture_is_refused(model_type):
     config = transformers.AutoConfig.for_model(model_type, **DENSE)
-    with pytest.raises(ValueError, match="no verified architecture.*LlamaModel"):
+    with pytest.raises(ValueError, match=r"no verified architecture.*LlamaModel"):
         hf.patch(transformers.AutoModel.from_config(config))
-    with pytest.raises(TypeError, match="model must be a torch.nn.Module, got str"):
+    with pytest.raises(TypeError, match=r"model must be a torch.nn.Module, got str"):
         hf.patch(model_type)
 
 

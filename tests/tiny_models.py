@@ -1,4 +1,4 @@
-"""A tiny random model of each verified architecture, and how to compare it with its patched twin."""
+"""A tiny random model of each verified architecture, and how to compare it with its twin."""
 
 import copy
 

@@ -37,7 +37,7 @@ class Patched:
         return _blank, (self.mixin, self.original), self.__getstate__()
 
 
-def _subclass(mixin: type[Patched], original: Any) -> type:
+def _subclass(mixin: Any, original: Any) -> type:
     return _build_subclass(mixin, original, original.forward)
 
 
@@ -76,7 +76,7 @@ def has_foreign_forward(module: Any) -> bool:
     return "forward" in vars(module) and not _bound_forwards(module)
 
 
-def is_plain(module: Any, expected: type) -> bool:
+def is_plain(module: Any, expected: Any) -> bool:
     """Whether calling `module` runs `expected.forward` alone, so that the call may be skipped."""
     return type(module) is expected and not (
         module._forward_hooks
