@@ -6,7 +6,7 @@ import torch
 import tvm_rope
 
 _DEVICES = {"cuda": "cuda", "rocm": "cuda", "vulkan": "cpu", "llvm": "cpu"}
-_MISSING_DTYPES = {"vulkan": {torch.float64, torch.float8_e4m3fn}}
+_MISSING_DTYPES = {"vulkan": {torch.float64}}
 
 
 class Backend:

@@ -19,7 +19,7 @@ from .spec.entry import EntrySpec
 
 _NATIVE_GPUS = ("cuda", "rocm")
 # `load` can tell whether a CPU runs these. Code for a named model would crash on the wrong one.
-_CPUS = ("generic", "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4")
+_CPUS = ("generic", "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "x86-64-v4-bf16")
 
 
 def export(

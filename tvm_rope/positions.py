@@ -62,14 +62,22 @@ class Grid:
 
     def __post_init__(self) -> None:
         for name in ("height", "width"):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), least=0))
+            if not is_symbol(size := getattr(self, name)):
+                object.__setattr__(self, name, whole_number(name, size, least=0))
 
 
 def is_array(value: object) -> bool:
     return hasattr(value, "__dlpack__")
 
 
-def check_offset(name: str, value: Any) -> int:
+def is_symbol(value: object) -> bool:
+    """Whether `value` is an integer that a tracer has to keep variable."""
+    return type(value).__name__ == "SymInt"
+
+
+def check_offset(name: str, value: Any) -> Any:
+    if is_symbol(value):
+        return value
     offset: int = value if type(value) is int else whole_number(name, value, least=-OFFSET_LIMIT)
     if not -OFFSET_LIMIT < offset < OFFSET_LIMIT:
         raise ValueError(f"{name} is {offset}; the limit is 2^62 in either direction")

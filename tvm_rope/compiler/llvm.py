@@ -9,15 +9,19 @@ from collections.abc import Mapping
 import tvm
 import tvm_ffi
 from tvm import tirx
-from tvm.target import Target
 from tvm.tirx.script import builder as T
 
+from ..schedules.llvm import has_feature, tvm_target
 from ..spec.entry import ENTRY
 from ..spec.kernel import POINTER, Launch
 from ..te.builder import Buffer, Expr, let, store
 from .entry import ON_STACK, Header, address_of, define_entry, native_function, pointer, words_at
 from .linking import link
+from .llvm_bfloat16 import use_native_rounding
 from .lowering import collect, generate_host_code, lower
+
+# Without this, one test for NaN makes TVM give up on vectorising its whole loop.
+tvm.ir.register_op_attr("tirx.isnan", "TVectorizable", True)
 
 
 def generate(
@@ -30,10 +34,13 @@ def generate(
 def native_module(
     functions: Mapping[str, tirx.PrimFunc], aliases: Mapping[str, str], arch: str
 ) -> tuple[tvm.runtime.Module, list[list[Launch]]]:
-    target = Target({"kind": "llvm", "mcpu": arch})
+    target = tvm_target(arch)
     natives, launches = [], []
     for name, function in functions.items():
-        share, arguments = _one_share(lower(name, function, aliases, target)[name])
+        lowered = lower(name, function, aliases, target)[name]
+        if has_feature(arch, "avx512bf16"):
+            lowered = use_native_rounding(lowered)
+        share, arguments = _one_share(lowered)
         natives.append(share.with_attr("global_symbol", f"{name}_share"))
         natives += [_worker(name, share), _entry(name, share.params[:-2])]
         launches.append([Launch(name, arguments, {})])

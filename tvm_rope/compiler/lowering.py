@@ -35,7 +35,10 @@ def lower(
     function = _share_arrays(function, aliases).with_attr("global_symbol", name)
     module = tirx.transform.BindTarget(target.with_host("llvm"))(tvm.IRModule({name: function}))
     # LLVM and NVRTC find common subexpressions faster, and TVM's pass hides vector alignment.
-    with tvm.transform.PassContext(config={"tirx.disable_cse_tir": True}, disabled_pass=_SKIPPED):
+    config = {"tirx.disable_cse_tir": True}
+    # A schedule's scratch may become registers only if TVM does not reuse it for other types.
+    config["tirx.disable_storage_rewrite"] = "separate_scratch" in function.attrs
+    with tvm.transform.PassContext(config=config, disabled_pass=_SKIPPED):
         module = _PIPELINE(module)
     return tvm.IRModule({key: _fixed_scratch(it) for key, it in module.functions.items()})
 

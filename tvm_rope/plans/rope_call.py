@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..angles import Angles, Table
 from ..frequencies import Frequencies
 from ..fused import KVCache, RMSNorm
-from ..positions import Grid, Positions, is_array
+from ..positions import Grid, Positions, is_array, is_symbol
 from ..spec.plan import Array, Arrays, Options
 from ..spec.rope import SECTION_PREFIXES
 
@@ -99,7 +99,7 @@ def _offset(positions: Any) -> int:
             f"positions is a {type(positions).__name__}; expected an int, an int32 or int64 array, "
             "Positions or Grid"
         )
-    return operator.index(positions)
+    return positions if is_symbol(positions) else operator.index(positions)
 
 
 def _add_outputs(arrays: Arrays, out: Any) -> None:

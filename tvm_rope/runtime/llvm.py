@@ -20,6 +20,7 @@ _LEVELS = {
     "x86-64-v2": "cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3",
     "x86-64-v3": "abm avx avx2 bmi1 bmi2 f16c fma movbe xsave",
     "x86-64-v4": "avx512bw avx512cd avx512dq avx512f avx512vl",
+    "x86-64-v4-bf16": "avx512_bf16",
 }
 _THREAD_BYTES = 128 << 10
 

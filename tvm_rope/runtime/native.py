@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 import os
 import struct
 from array import array
@@ -17,18 +16,15 @@ from ..spec.plan import Plan
 from .launcher import Run
 
 _FLOAT_FORMATS = {"float32": "<f4x", "float64": "<d"}
-_loaded = itertools.count()
 
 
 @functools.cache
 def library(code: bytes) -> ctypes.CDLL:
     """Loads from memory, so that what runs is what was verified, and no folder has to allow it."""
-    with open(os.memfd_create("tvm_rope"), "wb") as file:
+    descriptor = os.memfd_create("tvm_rope")  # stays open: backtraces reopen a library by its path
+    with open(descriptor, "wb", closefd=False) as file:
         file.write(code)
-        file.flush()
-        # The loader knows libraries by path and descriptors get reused: spell each path anew.
-        padding = f"{next(_loaded):b}".replace("0", "/").replace("1", "./")
-        return ctypes.CDLL(f"/proc/self/fd/{padding}{file.fileno()}")
+    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 
 
 def symbol_address(code: bytes, name: str) -> int:

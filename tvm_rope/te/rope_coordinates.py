@@ -52,7 +52,8 @@ class Coordinates:
                 rest_start += member * (spec.pairs - 2 * self.half) - self.half
             else:
                 rest_start -= spec.rotary_dim
-            start = tirx.Select(pair < self.half, start, rest_start)
+            # A product, because TVM sees no alignment in a choice between two constants.
+            start = rest_start + index(pair < self.half) * (start - rest_start)
         return section * spec.section_dim + start + self.rotary_channel(member, pair)
 
     def exists(self, member: Expr, pair: Expr) -> Expr:

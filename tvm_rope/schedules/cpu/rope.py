@@ -37,7 +37,7 @@ def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
 def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     sch = s_tir.Schedule(define(spec, hardware.machine))
     _apply(sch, spec, hardware, knobs)
-    return scheduled_function(sch)
+    return scheduled_function(sch).with_attr("separate_scratch", True)
 
 
 def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> None:
@@ -66,7 +66,11 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
 
     depth = len(sch.get_loops(store)) - 2
     for name in names & {"store", *per_chunk}:
-        vectorize_channels(sch, spec, name, 2 * width)
+        if name == "round" and not spec.rest and 4 * width <= hardware.vector_bytes:
+            # Both members at once fill a vector of 16-bit lanes.
+            sch.vectorize(sch.fuse(*sch.get_loops(sch.get_sblock(name))[-2:]))
+        else:
+            vectorize_channels(sch, spec, name, 2 * width)
         unroll_below(sch, name, depth)
     if spec.pairs // width <= _UNROLLED_CHUNKS:
         sch.unroll(chunk)
