@@ -1,4 +1,4 @@
-"""An engine's decode step under a CUDA graph: QKV matmul, then norm, RoPE and cache write in one."""
+"""An engine's decode step under a CUDA graph: a matmul, then norm, RoPE and cache write in one."""
 
 import torch
 

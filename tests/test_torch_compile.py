@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 from torch.autograd import forward_ad
@@ -174,6 +175,15 @@ def test_forward_mode_inside_a_graph(compiler):
 
     q = heads("cpu")[0]
     assert_same(traced(step, backend=compiler)(q), step(q))
+
+
+@pytest.mark.parametrize("name", ["sequence_offsets", "norm"])
+def test_compiled_autograd_takes_an_eager_forward_pass(name):
+    form = forms("cpu")[name]
+    inputs = form.inputs("cpu")
+    expected, results = gradients(form.run(*inputs), inputs), form.run(*inputs)
+    with compiled_autograd._enable(traced):
+        assert_same(gradients(results, inputs), expected)
 
 
 def test_errors_reach_the_caller_of_a_graph():

@@ -24,7 +24,7 @@ def plan(options: Options, arrays: Mapping[str, ArrayInfo], target: str) -> Plan
 def unflatten(
     options: Options, shapes: Mapping[str, Sequence[int]]
 ) -> tuple[Options, dict[str, tuple[int, ...]]]:
-    """The options of the same call to `rope`, and new shapes for the arrays whose heads are flat."""
+    """The options of the same call to `rope`, and new shapes for arrays with flat heads."""
     head_size: Any = options[0]
     is_neox, tokens = options[1], tuple(shapes["ids"])
     if isinstance(head_size, bool) or not isinstance(head_size, Integral) or head_size < 1:

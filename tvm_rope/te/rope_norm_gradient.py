@@ -211,7 +211,7 @@ class _Gradient:
     def channels(
         self, head: Expr, piece: Expr, chunk: Expr, lane: Expr
     ) -> Iterator[tuple[NormedHeads, Expr, Expr]]:
-        """Each of q and k, with the head's index in it, inside the branch where it has the channel."""
+        """Each of q and k, with the head's index in it, inside the branch where it has both."""
         padded = self.chunks * self.tile.pieces * self.tile.run > self.width
         first = 0
         with when(self.channel(piece, chunk, 0) < self.width if padded else True):

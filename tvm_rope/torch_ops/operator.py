@@ -13,7 +13,6 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
 from ..runtime.arrays import MAX_ALIGNMENT, Parameter, describe, torch_is_watching
 from ..runtime.executor import Executor
@@ -86,7 +85,10 @@ class Operator:
                 if (type(array) is not Tensor and type(array) is not Parameter) or array.is_meta:
                     break
             else:
-                return _record((self, executor, options, arrays, offset, None), *arrays.values())
+                if torch.is_grad_enabled():
+                    call = (self, executor, options, arrays, offset, None)
+                    return _record(call, *arrays.values())
+                return _present(executor.call(self.name, options, arrays, offset, True))
         arrays = as_tensors(arrays)
         signature, integers = encode(executor, options, list(arrays), offset)
         return tuple(self._functional(signature, integers, list(arrays.values())))
@@ -99,7 +101,7 @@ class Operator:
         written: Sequence[str],
         offset: int = 0,
     ) -> None:
-        """Runs a call whose results are all among the arrays `written`. Autograd cannot record it."""
+        """Runs a call whose results are all among the arrays `written`. Autograd is left out."""
         if torch.jit.is_tracing():
             raise ValueError(f"torch.jit.trace would lose this call's writes to {written[-1]}")
         arrays = as_tensors(arrays, written)
@@ -125,7 +127,7 @@ class Operator:
         executor, options, names = decode(signature, integers)
         arrays = dict(zip(names, without_subclasses([*read, *written])))  # noqa: B905 (slow)
         results = executor.call(self.name, options, arrays, integers[0], True)
-        return None if written else [result for result in results if result is not None]
+        return None if written else [*_present(results)]
 
     def _fake(
         self, signature: str, integers: list[int], read: Tensors, written: Tensors = ()
@@ -203,7 +205,7 @@ class Operator:
         )
 
 
-class _Node(_SingleLevelFunction):
+class _Node(torch.autograd.Function):
     """Like a built-in operator's node, it serves one level of torch.func at a time."""
 
     @staticmethod
@@ -221,7 +223,7 @@ class _Node(_SingleLevelFunction):
                 ctx.save_for_forward(*saved.values())
         options = operator.remembered(options, arrays)
         ctx.call = operator, executor, options, offset, [*arrays], [*saved], needed, bool(below)
-        return tuple([result for result in results if result is not None])
+        return _present(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -241,5 +243,14 @@ class _Node(_SingleLevelFunction):
             return tuple(operator.tangents(call, given))
 
 
-_record: Callable[..., tuple[Tensor, ...]] = _Node.apply
+def _present(results: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    return tuple([result for result in results if result is not None])
+
+
+def bare_apply(function: Any) -> Callable[..., tuple[Any, ...]]:
+    """A Function's `apply` without its detour for torch.func, which costs more than a launch."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
+_record = bare_apply(_Node)
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ..plans import rope_flat
 from ..plans.rope_call import LABELS, RopeOptions
+from ..runtime.arrays import torch_is_watching
 from ..runtime.executor import Executor
 from ..spec.plan import Arrays, Options
 from ..spec.rope import ANGLE_ARRAYS, SECTION_PREFIXES
-from .operator import Call, Operator, Tensors
+from .operator import Call, Operator, Tensors, bare_apply
 from .rope_norm import norm_gradient
 from .tensors import as_tensors, copy_results, empty_result, is_recorded
 
@@ -68,13 +69,43 @@ class Rope(Operator):
         return [first + second for first, second in zip(by_weight, by_heads, strict=True)]
 
 
-ROPE = Rope()
+class _Rotation(torch.autograd.Function):
+    """`Rope` for eager training's usual call. Up to thousands of tokens the host's time is all of
+    the time, and knowing the arrays in advance saves a third of it."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor | None, call: tuple[Any, ...]) -> Any:
+        executor, options, arrays, angles, offset = call
+        ctx.call = executor, options, angles and [*angles], offset
+        if angles:
+            ctx.save_for_backward(*angles.values())
+        return executor.call("rope", options, arrays, offset, True)
+
+    @staticmethod
+    def backward(ctx: Any, q: Tensor, k: Tensor | None) -> Any:
+        executor, options, names, offset = ctx.call
+        arrays = {"q": q} if k is None else {"q": q, "k": k}
+        if names:
+            arrays.update(zip(names, ctx.saved_tensors))  # noqa: B905 (the check is slow)
+        q, k = executor.call("rope", _with(options, _ADJOINT, not options[_ADJOINT]), arrays, offset)
+        return q, k, None
+
+
+ROPE, _record_rotation = Rope(), bare_apply(_Rotation)
 
 
 def call(executor: Executor, options: Options, arrays: Arrays, offset: int) -> tuple[Any, ...]:
     if options[_INPLACE] or "q_out" in arrays or "v" in arrays:
         results = _write(executor, options, arrays, offset)
     else:
+        if options[_EPS] is None and not torch_is_watching():
+            angles = arrays.copy()
+            q, k = angles.pop("q"), angles.pop("k", None)
+            usual = type(q) is Tensor and (k is None or type(k) is Tensor) and not q.is_meta
+            for array in angles.values():
+                usual = usual and type(array) is Tensor and not array.requires_grad
+            if usual:
+                return _record_rotation(q, k, (executor, options, arrays, angles, offset))
         results = _rotate(executor, options, arrays, offset)
     return results if len(results) == 2 else (results[0], None)
 

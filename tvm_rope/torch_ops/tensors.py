@@ -21,7 +21,7 @@ def _as_tensor(name: str, array: Array, written: bool) -> Tensor:
         return array
     if written or not isinstance(array, np.ndarray):
         raise TypeError(
-            f"{name} is a {type(array).__name__}; a call that PyTorch records or traces needs a tensor"
+            f"{name} is a {type(array).__name__}; a recorded or traced call needs a tensor"
         )
     if torch.compiler.is_dynamo_compiling():
         return torch.from_numpy(array)
