@@ -19,6 +19,7 @@ from .arrays import MAX_ALIGNMENT, Resident, Tensor, borrow, torch
 from .vulkan_device import Buffer, Device
 
 PLACE = ("vulkan", 0)
+_DLPACK_CPU, _DLPACK_VULKAN = (1, 0), (7, 0)
 # Made-up addresses, above any real one. They are never read.
 _ADDRESS_BITS, _FIRST_ADDRESS = 40, 1 << 62
 _numbers = itertools.count()
@@ -139,6 +140,14 @@ class VulkanArray(Resident):
         if copy is False:
             raise ValueError("an array on a Vulkan device reaches NumPy only as a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_VULKAN
+
+    def __dlpack__(self, *, dl_device: Any = None, copy: bool | None = None, **options: Any) -> Any:
+        if dl_device != _DLPACK_CPU or copy is False:
+            raise BufferError("an array on a Vulkan device is exported only as a copy on the CPU")
+        return self.numpy().__dlpack__(**options)
 
     def __getitem__(self, index: Any) -> "VulkanArray":
         parts = index if isinstance(index, tuple) else (index,)
