@@ -105,7 +105,7 @@ class Legalizer:
             case tirx.Bind():
                 self._variables[statement.var] = self._lanes(statement.value)
             case tirx.BufferStore():
-                self._store(statement.buffer, *statement.indices, self._lanes(statement.value))
+                self._store(statement.buffer, statement.indices[0], self._lanes(statement.value))
             case tirx.IfThenElse():
                 (condition,) = self._lanes(statement.condition)
                 then = code.collect(lambda: self._write(statement.then_case))
@@ -135,10 +135,10 @@ class Legalizer:
     def _store(self, buffer: Buffer, index: Expr, values: list[Value]) -> None:
         memory, run = self._memories[buffer], self._memories.run(buffer, index)
         for number, first in enumerate(self._lanes(run.first)):
-            memory.store(run, first, values[number * run.count : (number + 1) * run.count])
+            memory.store(run, first, values[number * run.length : (number + 1) * run.length])
 
     def _word(self, expr: Expr) -> Word:
-        word: Word = self._cast(*self._lanes(expr), str(expr.ty), "uint32")
+        word: Word = self._cast(self._lanes(expr)[0], str(expr.ty), "uint32")
         return word
 
     def _cast(self, value: Value, source: str, dtype: str) -> Value:

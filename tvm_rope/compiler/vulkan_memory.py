@@ -37,9 +37,9 @@ class Run(NamedTuple):
     dtype: str
     stride: int
     """Bytes per unit of the index."""
-    count: int
+    length: int
     span: int
-    """The largest power of two that divides both its address and its length, in bytes."""
+    """The largest power of two that divides both its address and its size, in bytes."""
 
 
 @dataclass
@@ -99,7 +99,7 @@ class Memory:
         if self.start:
             start = self.start >> _log2(self.grain)
             first += start if isinstance(first, Pair) else _low(start)
-        offsets = range(0, run.count * ITEMSIZE[run.dtype], size * self.lanes)
+        offsets = range(0, run.length * ITEMSIZE[run.dtype], size * self.lanes)
         return [first + offset // self.grain for offset in offsets]
 
     def _bit(self, position: Value) -> Word:

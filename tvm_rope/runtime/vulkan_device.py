@@ -18,7 +18,7 @@ _TRANSFER_BYTES = 32 << 20
 _MAX_BIND_GROUPS = 1024
 # A submission costs as much as many dispatches, so they go in batches.
 _BATCH_DISPATCHES, _BATCH_WORK = 64, 2 << 30
-_UNIFORM_BYTES = 512
+_UNIFORM_BYTES = 1024
 
 
 class Pipeline(NamedTuple):
