@@ -23,8 +23,11 @@ from tvm_rope.usage import tuned_calls
 from tvm_rope.workloads import RopeCall, Workload
 
 CONFIGS = sorted((logs.SHIPPED / "configs").glob("*.json"))
-TOKENS = {"cuda": (2, 32, 512, 2048, 12288), "llvm": (2, 32, 512, 2048)}
-BATCHES = {"cuda": ((1, 96), (1, 384), (8, 512), (3, 1024)), "llvm": ((1, 96), (1, 384), (2, 512))}
+TOKENS = {"cuda": (2, 48, 384, 3072, 12288), "llvm": (2, 48, 384, 3072)}
+BATCHES = {
+    "cuda": ((1, 96), (1, 320), (16, 128), (12, 512), (3, 1024)),
+    "llvm": ((1, 96), (1, 320), (16, 128), (3, 512)),
+}
 
 
 def record(target: str, trials: int, jobs: int | None, log_dir: Path) -> None:

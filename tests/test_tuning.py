@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tvm_rope
 from tvm_rope import cli, reference
@@ -15,12 +17,13 @@ from tvm_rope.reference.rope import rope as exact_rope
 from tvm_rope.runtime import logs
 from tvm_rope.runtime.cache import cached_kernel
 from tvm_rope.runtime.launcher import launcher_for
-from tvm_rope.runtime.tuned import regimes_of
+from tvm_rope.runtime.tuned import regimes_of, serving
 from tvm_rope.schedules.cpu import rope as rule
 from tvm_rope.spec.kernel import Kernel
 from tvm_rope.tuning import bench, remote, tuner
 from tvm_rope.tuning.search import Search
 from tvm_rope.tuning.task import Task, plan_of
+from tvm_rope.tuning.winners import Winners
 from tvm_rope.tuning.workers import LocalDevice, WorkerError
 from tvm_rope.usage import tuned_calls
 
@@ -49,7 +52,7 @@ def three_candidates(monkeypatch):
     monkeypatch.setattr(rule, "choices", lambda *_: {"thread_bytes": [SMALL, LARGE]})
     defaults = rule.defaults
     monkeypatch.setattr(
-        rule, "defaults", lambda *given: {0: defaults(*given)[0] | {"thread_bytes": HAND}}
+        rule, "defaults", lambda *about: {0: defaults(*about)[0] | {"thread_bytes": HAND}}
     )
 
 
@@ -89,9 +92,7 @@ class Imagined:
 
 
 def knobs_by_size(record):
-    regimes = regimes_of(record)
-    served = (max(least for least in regimes if least <= row["work"]) for row in record["sizes"])
-    return [regimes[least]["thread_bytes"] for least in served]
+    return [serving(regimes_of(record), row["work"])["thread_bytes"] for row in record["sizes"]]
 
 
 def test_the_model_leads_the_search_to_the_best_candidate_of_each_regime():
@@ -116,7 +117,7 @@ def test_the_model_leads_the_search_to_the_best_candidate_of_each_regime():
 
 def test_the_search_ends_when_its_space_runs_out():
     search = Search({"a": [1, 2], "b": [1, 2, 3]}, regimes=3)
-    search.learn({"a": 1, "b": 1}, None)
+    search.learn({"a": 1, "b": 1}, [])
     assert len(search.propose(12)) == 5
     assert search.propose(12) == []
 
@@ -127,7 +128,7 @@ def test_decode_and_prefill_get_their_own_winners(three_candidates, tmp_path):
         return 0.8 if wins else 1.3
 
     record = Imagined(cost).tune(tmp_path)
-    assert knobs_by_size(record) == [SMALL] * 2 + [HAND] * 4 + [LARGE] * 3
+    assert knobs_by_size(record) == [SMALL] * 3 + [HAND] * 7 + [LARGE] * 3
     assert record["trials"] == 3
     assert all(row["tuned_us"] <= row["hand_us"] for row in record["sizes"])
 
@@ -137,13 +138,40 @@ def test_decode_and_prefill_get_their_own_winners(three_candidates, tmp_path):
     [
         lambda knob, tokens, kernel, rounds: 0.5 if rounds < 5 else 1.0,
         lambda knob, tokens, kernel, rounds: 0.995,
-        lambda knob, tokens, kernel, rounds: 0.5 if tokens in (4, 64, 1024, 8192) else 1.05,
-        lambda knob, tokens, kernel, rounds: 0.5 if len(kernel.regimes) == 1 > tokens / 17 else 1.1,
+        lambda knob, tokens, kernel, rounds: 0.5 if tokens in (1, 32, 256, 2048) else 1.05,
+        lambda knob, tokens, kernel, rounds: (
+            0.5 if len(kernel.regimes) == 1 and tokens < 17 else 1.1
+        ),
     ],
-    ids=["lucky trial", "within noise", "slower at the edges", "slower in the shipped kernel"],
+    ids=[
+        "lucky trial",
+        "within noise",
+        "slower between the probes",
+        "slower in the shipped kernel",
+    ],
 )
 def test_a_doubtful_winner_is_not_kept(three_candidates, tmp_path, cost):
     assert Imagined(cost).tune(tmp_path)["regimes"] is None
+
+
+@given(st.lists(st.lists(st.floats(0.8, 1.2), min_size=6, max_size=6), max_size=5))
+def test_a_winner_holds_its_own_at_the_measured_sizes_on_both_sides(ratios):
+    works, rows = [10, 20, 40, 80, 160, 320], [*ratios, [1.0] * 6]  # the last is the hand's
+    winners = Winners(ratios, len(works))
+    starts = winners.starts(works)
+    assert [serving(starts, work) for work in works] == [*map(winners.at, range(6))]
+    for size, work in enumerate(works[:-1]):
+        ends = [row[size : size + 2] for row in rows]
+        chosen = ends[serving(starts, work + 5)]
+        assert max(chosen) <= 1.01
+        assert sum(chosen) / 2 <= min(sum(it) / 2 for it in ends if max(it) <= 1.01) + 0.0101
+
+
+def test_a_winner_loses_only_the_sizes_around_one_where_the_finished_kernel_is_slower():
+    winners = Winners([[0.9] * 5], 5)
+    assert not winners.confirm([0.9, 0.9, 1.05, 0.9, 0.9])
+    assert winners.starts([10, 20, 40, 80, 160]) == {0: 0, 21: -1, 80: 0}
+    assert winners.confirm([0.9, 0.9, 1.05, 0.9, 0.9])
 
 
 def test_an_interrupted_run_keeps_its_trials_and_resumes(three_candidates, tmp_path):
@@ -173,8 +201,8 @@ def subject_of(call):
 
 def with_argument(kernel, name, value):
     (regime, *_), (launch, *_) = kernel.regimes, kernel.regimes[0].launches
-    assert name in [given for _, given in launch.arguments]
-    arguments = [(kind, value if given == name else given) for kind, given in launch.arguments]
+    assert name in [old for _, old in launch.arguments]
+    arguments = [(kind, value if old == name else old) for kind, old in launch.arguments]
     launches = [dataclasses.replace(launch, arguments=arguments)]
     return Kernel(kernel.code, [dataclasses.replace(regime, launches=launches)])
 
@@ -246,8 +274,9 @@ def test_a_run_over_rpc_leaves_logs_that_build_uses(tmp_path, capsys):
     shown = capsys.readouterr()
     assert "9/9" in shown.err and "16,384 tokens" in shown.out and "TVM_ROPE_LOGS" in shown.out
 
-    record = logs.read(logs.winners_path(tmp_path / "logs", "llvm", ARCH))[0]
-    assert (record["call"], record["trials"]) == (str(CALL), 3) and record["failed"] < 3
+    records = logs.read(logs.winners_path(tmp_path / "logs", "llvm", ARCH))
+    assert [(it["trials"], it["failed"]) for it in records] == [(3, 0)] * 3
+    (record,) = (it for it in records if it["call"] == str(CALL))
     ops, angles = tvm_rope.build("llvm", log_dir=tmp_path / "logs"), tvm_rope.Frequencies(16)
     q, ids = torch.randn(2, 5, 2, 16).transpose(1, 2), torch.arange(5)
     rotated, _ = ops.rope(q, torch.randn(2, 1, 5, 16), angles, ids, layout="bhsd")

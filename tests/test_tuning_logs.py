@@ -178,7 +178,7 @@ def shipped_calls(target):
     return {plan_of(call, call.LADDER[0], target).spec: call for call in calls}
 
 
-@pytest.mark.parametrize(("target", "arch"), [("cuda", "sm_90"), ("llvm", "x86-64-v4")])
+@pytest.mark.parametrize(("target", "arch"), [("cuda", "sm_90"), ("llvm", "x86-64-v4-bf16")])
 def test_the_shipped_logs_are_current(target, arch):
     """After a change to a kernel, `python -m benchmarks.tuning TARGET --record` renews them."""
     records = {

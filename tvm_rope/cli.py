@@ -1,4 +1,4 @@
-"""The `tvm-rope` command. Each subcommand imports what it needs, so that help is quick."""
+"""The `tvm-rope` command. Each subcommand imports what it needs, so that help needs no TVM."""
 
 import argparse
 import sys

@@ -1,5 +1,6 @@
 """`export`: compiles the kernels that a model or some calls need into a bundle."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -93,6 +94,8 @@ def _checked_arch(target: str, arch: str | None) -> str:
             raise RuntimeError(f"{error}. To export without a device, give its arch") from None
     if target == "llvm" and arch not in _CPUS:
         raise ValueError(f"arch is {arch!r}; expected {one_of(_CPUS)}")
+    if target == "cuda" and not re.fullmatch(r"sm_\d{2,3}[af]?", arch):
+        raise ValueError(f"arch is {arch!r}; expected a compute capability such as sm_90")
     from .compiler import hardware_of
 
     hardware_of(target, arch)

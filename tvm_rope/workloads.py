@@ -75,7 +75,7 @@ class RopeCall:
     """A `shape` with latent attention rotates the slice of each query head, or without keys all."""
 
     LADDER: ClassVar[tuple[Size, ...]] = tuple(
-        (1, tokens) for tokens in (1, 4, 16, 64, 256, 1024, 4096, 8192, 16384)
+        (1, tokens) for tokens in (1, 4, *(1 << power for power in range(4, 15)))
     )
     CHECKED: ClassVar[tuple[Size, ...]] = ((1, 1), (3, 23))
 
@@ -183,8 +183,9 @@ def _table(inputs: Inputs, rotary_dim: int, rows: int, dtype: torch.dtype) -> Ta
 @dataclass(frozen=True)
 class ScoresCall:
     LADDER: ClassVar[tuple[Size, ...]] = (
-        *((1, length) for length in (64, 128, 256, 512)),
-        *((4, 512), (16, 512), (2, 2048)),
+        *((1, length) for length in (64, 128, 192, 256, 384, 512)),
+        *((batch, 512) for batch in (2, 4, 8, 16)),
+        (2, 2048),
     )
     CHECKED: ClassVar[tuple[Size, ...]] = ((1, 8), (1, 200))
 

@@ -2,10 +2,11 @@
 
 import hashlib
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..spec import ArraySpec, Regimes, Spec
 from ..spec.entry import EntrySpec
@@ -15,6 +16,7 @@ from . import logs
 from .cache import cache_folder, cached_kernel, source_digest
 from .spec_json import encode, spell
 
+_T = TypeVar("_T")
 _logger = logging.getLogger("tvm_rope")
 _VERDICTS = {True: "current", False: "changed"}
 
@@ -77,6 +79,10 @@ class TunedKernels:
 
 def regimes_of(record: logs.Record) -> Regimes:
     return {work: dict(sorted(knobs.items())) for work, knobs in record["regimes"]}
+
+
+def serving(by_least_work: Mapping[int, _T], work: int) -> _T:
+    return by_least_work[max(least for least in by_least_work if least <= work)]
 
 
 def _as_measured(spec: Spec) -> Spec:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..runtime import logs
-from ..runtime.tuned import regimes_of
+from ..runtime.tuned import regimes_of, serving
 
 
 def table(records: Sequence[logs.Record], folder: Path) -> str:
@@ -29,6 +29,5 @@ def table(records: Sequence[logs.Record], folder: Path) -> str:
 def _knobs(record: logs.Record, work: int) -> str:
     if not record["regimes"]:
         return "the hand schedule's"
-    regimes = regimes_of(record)
-    knobs = regimes[max(least for least in regimes if least <= work)]
+    knobs = serving(regimes_of(record), work)
     return " ".join(f"{name}={value}" for name, value in knobs.items())

@@ -2,7 +2,7 @@
 
 Rules take their knobs as Python values, and kernels have dynamic shapes, which MetaSchedule cannot
 analyse. So a trace only samples knobs and annotates an empty function with them; those are the
-model's features, and the tuner compiles the real kernel from them. Each regime is one task.
+model's features, and the tuner compiles the real kernel from them. Each regime of size is a task.
 """
 
 import itertools
@@ -40,7 +40,7 @@ class Search:
         )
         self._contexts = [self._context(regime) for regime in range(regimes)]
         self._turns = itertools.cycle(self._contexts)
-        self._unlearned: list[tuple[Knobs, Sequence[float] | None]] = []
+        self._unlearned: list[tuple[Knobs, Sequence[float]]] = []
 
     def allows(self, knobs: Knobs) -> bool:
         return knobs.keys() == self._choices.keys() and all(
@@ -56,8 +56,8 @@ class Search:
         ]
         return [knobs | {name: value} for distance, name, value in sorted(steps) if distance]
 
-    def learn(self, knobs: Knobs, times: Sequence[float] | None) -> None:
-        """`times` has one entry per regime, and is None for a candidate that failed."""
+    def learn(self, knobs: Knobs, times: Sequence[float]) -> None:
+        """`times` has one entry per regime, or none for a candidate that failed."""
         self._unlearned.append((knobs, times))
         self._take(knobs)
 

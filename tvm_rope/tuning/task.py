@@ -1,9 +1,8 @@
-"""The tuning of one kernel: its trials, then a final for each regime, then the record."""
+"""The tuning of one kernel: its trials, then a final, then the record."""
 
 import itertools
-import statistics
 from collections.abc import Sequence
-from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from ..ops import Ops
 from ..rehearsal import Rehearsal
 from ..runtime import logs
 from ..runtime.spec_json import encode, spell
+from ..runtime.tuned import serving
 from ..schedules import hardware_of, rule_for
 from ..spec import Knobs, Regimes
 from ..spec.kernel import Kernel
@@ -19,21 +19,21 @@ from ..workloads import Inputs, Workload
 from . import bench
 from .fingerprint import fingerprint
 from .search import Search
+from .winners import HAND, Winners
 from .workers import Device, WorkerError
 
-MARGIN = 0.01
-"""A winner saves this share of the time over a regime's sizes, and loses no more at any."""
 _BATCH = 12
 _FINALISTS = 3
 _TRIAL_ROUNDS, _FINAL_ROUNDS = 3, 11
 _MOST_WORK = {"cuda": 1 << 30, "rocm": 1 << 30, "vulkan": 64 << 20, "llvm": 128 << 20}
-_FEWEST_SIZES = 5
+_FEWEST_SIZES = 7
+_PROBE_STEP = 3
 
 
 class Trial(NamedTuple):
     knobs: Knobs
-    ratios: list[float] | None
-    """Per regime, its time over that of the hand schedule beside it; None if it failed."""
+    ratios: list[float]
+    """Per size, its time over that of the hand schedule beside it; none if it failed."""
     error: str | None = None
 
 
@@ -44,16 +44,17 @@ def plan_of(call: Workload, size: Any, target: str) -> Plan:
 
 
 class Task:
-    """Regime r spans sizes 2r to 2r + 2 of the call's ladder. Trials time only the middle one."""
+    """Trials probe every third size of the call's ladder, and the final times them all."""
 
     def __init__(self, call: Workload, target: str, arch: str, device: str, folder: Path) -> None:
-        self.call, self._folder, self._device_name = call, folder, device
+        self.call, self._folder = call, folder
         plans = [plan_of(call, size, target) for size in call.LADDER]
         while len(plans) > _FEWEST_SIZES and plans[-1].work > _MOST_WORK[target]:
-            del plans[-2:]
+            plans.pop()
         self._works, spec = [plan.work for plan in plans], plans[0].spec
         assert spec is not None
-        self._regimes = range(len(plans) // 2)
+        self._sizes = range(len(plans))
+        self._probes = self._sizes[::_PROBE_STEP]
         self.subject = bench.Subject(call, spec, target, arch)
 
         hardware = hardware_of(target, arch)
@@ -64,16 +65,17 @@ class Task:
             name: [*choices.get(name, ()), *(knobs[name] for knobs in self._hand.values())]
             for name in self._hand[0]
         }
-        self._search = Search(space, len(self._regimes))
+        self._search = Search(space, len(self._probes))
         self._identity = {
             "kernel": encode(spec),
             "call": str(call),
             "device": device,
+            "probes": [self._works[size] for size in self._probes],
             "fingerprint": fingerprint(spec, target, arch, self._hand),
         }
         self.trials: list[Trial] = []
-        self.winners: dict[int, Knobs] = {}
-        self._best: dict[int, tuple[float, Knobs]] = {}  # by size: the least ratio in the final
+        self._final: list[Trial] = []
+        self._winners = Winners([], len(plans))
         self._times: list[list[float]] = []
 
     def request(self, regimes: Regimes | None) -> tuple[Any, ...]:
@@ -106,80 +108,52 @@ class Task:
     def measure(
         self, device: Device, batch: Sequence[Knobs], kernels: Sequence[Kernel | WorkerError]
     ) -> None:
-        trials, sound = [], []
-        for knobs, kernel in zip(batch, kernels, strict=True):
-            try:
-                sound.append((knobs, _check(device, self.subject, kernel)))
-            except WorkerError as error:
-                trials.append(Trial(knobs, None, str(error)))
-        trials += self._time_trials(device, sound) if sound else []
+        timed, failed = self._race(device, batch, kernels, self._probes, _TRIAL_ROUNDS)
+        trials = failed + timed
         path = logs.trials_path(self._folder, self.subject.target, self.subject.arch)
         logs.append(path, [self._identity | trial._asdict() for trial in trials])
         for trial in trials:
             self._add(trial)
 
     def finalists(self) -> list[Knobs]:
-        chosen = (knobs for regime in self._regimes for knobs in self._leaders(regime))
+        chosen = (knobs for probe in range(len(self._probes)) for knobs in self._leaders(probe))
         return list({spell(knobs): knobs for knobs in chosen}.values())
 
     def hold_final(self, device: Device, kernels: Sequence[Kernel | WorkerError]) -> None:
-        """Times each regime's leaders again, at its edges too, and picks its winner if any."""
-        built = {}
-        for knobs, kernel in zip(self.finalists(), kernels, strict=True):
-            with suppress(WorkerError):  # an earlier run's trial may have had other code
-                built[spell(knobs)] = _check(device, self.subject, kernel)
-        for regime in self._regimes:
-            leaders = [knobs for knobs in self._leaders(regime) if spell(knobs) in built]
-            rivals = [built[spell(knobs)] for knobs in leaders]
-            with suppress(WorkerError):
-                ratios = self._ratios(device, _sizes(regime), rivals, _FINAL_ROUNDS)
-                entries = list(zip(ratios, leaders, strict=True))
-                if wins := [entry for entry in entries if _beats_hand(entry[0])]:
-                    self.winners[regime] = min(wins, key=lambda entry: sum(entry[0]))[1]
-                for place, size in enumerate(_sizes(regime)):
-                    results = [(each[place], knobs) for each, knobs in entries]
-                    results += [self._best.get(size, (1.0, self._hand_at(self._works[size])))]
-                    self._best[size] = min(results, key=lambda result: result[0])
+        """Times the leaders again, at every size. They are checked again, since code may change."""
+        self._final, _ = self._race(device, self.finalists(), kernels, self._sizes, _FINAL_ROUNDS)
+        self._winners = Winners([trial.ratios for trial in self._final], len(self._works))
 
     def regimes(self) -> Regimes | None:
         """The winners, with the hand's knobs wherever there is none."""
-        starts = [0, *self._works[2:-1:2]]
+        starts = self._winners.starts(self._works)
         regimes: Regimes = {}
         for work in sorted({*starts, *self._hand}):
-            regime = sum(start <= work for start in starts) - 1
-            knobs = self.winners.get(regime) or self._hand_at(work)
+            winner = serving(starts, work)
+            knobs = serving(self._hand, work) if winner == HAND else self._final[winner].knobs
             if not regimes or knobs != regimes[max(regimes)]:
                 regimes[work] = dict(sorted(knobs.items()))
-        return regimes if self.winners else None
+        return regimes if self._winners else None
 
     def confirm(self, device: Device, kernel: Kernel | WorkerError) -> bool:
         """Checks and times the kernel that would ship. False if a winner had to be dropped."""
-        sizes = range(len(self._works))
         try:
-            rivals = [_check(device, self.subject, kernel)] if self.winners else []
-            self._times = self._time(device, sizes, rivals, _FINAL_ROUNDS)
+            rivals = [_check(device, self.subject, kernel)] if self._winners else []
+            self._times = self._time(device, self._sizes, rivals, _FINAL_ROUNDS)
         except WorkerError as error:
-            if not self.winners:
+            if not self._winners:
                 raise RuntimeError(f"the hand schedule for {self.call} fails: {error}") from None
-            self.winners = {}
+            self._winners = Winners([], len(self._works))
             return False
-        ratios = [times[-1] / times[0] for times in self._times]
-        before, self.winners = (
-            self.winners,
-            {
-                regime: knobs
-                for regime, knobs in self.winners.items()
-                if _beats_hand([ratios[size] for size in self._served(regime)])
-            },
-        )
-        return self.winners == before
+        return self._winners.confirm([times[-1] / times[0] for times in self._times])
 
     def save(self) -> logs.Record:
         _, spec, target, arch = self.subject
         regimes, sizes = self.regimes(), []
         for index, times in enumerate(self._times):
             work = self._works[index]
-            ratio, knobs = self._best.get(index, (1.0, self._hand_at(work)))
+            results = [(trial.ratios[index], trial.knobs) for trial in self._final]
+            ratio, knobs = min([(1.0, serving(self._hand, work)), *results], key=itemgetter(0))
             figures = {"hand": times[0], "tuned": times[-1], "best": ratio * times[0]}
             sizes.append(
                 {"size": self.call.spell(self.call.LADDER[index]), "work": work}
@@ -190,18 +164,11 @@ class Task:
             "regimes": regimes and sorted(regimes.items()),
             "fingerprint": regimes and fingerprint(spec, target, arch, regimes),
             "trials": len(self.trials),
-            "failed": sum(trial.ratios is None for trial in self.trials),
+            "failed": sum(not trial.ratios for trial in self.trials),
             "sizes": sizes,
         }
         logs.replace(logs.winners_path(self._folder, target, arch), record)
         return record
-
-    def _served(self, regime: int) -> range:
-        """Its upper edge belongs to the next regime, if there is one."""
-        return _sizes(regime)[: 3 if regime == self._regimes[-1] else 2]
-
-    def _hand_at(self, work: int) -> Knobs:
-        return self._hand[max(least for least in self._hand if least <= work)]
 
     def _is_new(self, knobs: Knobs) -> bool:
         return all(trial.knobs != knobs for trial in self.trials)
@@ -210,29 +177,40 @@ class Task:
         self.trials.append(trial)
         self._search.learn(trial.knobs, trial.ratios)
 
-    def _leaders(self, regime: int) -> list[Knobs]:
-        timed = [(trial.ratios[regime], trial.knobs) for trial in self.trials if trial.ratios]
-        hands = [self._hand_at(self._works[size]) for size in self._served(regime)]
-        ranked = (knobs for _, knobs in sorted(timed, key=lambda entry: entry[0]))
-        return [knobs for knobs in ranked if any(knobs != hand for hand in hands)][:_FINALISTS]
+    def _leaders(self, probe: int) -> list[Knobs]:
+        timed = [(trial.ratios[probe], trial.knobs) for trial in self.trials if trial.ratios]
+        hand = serving(self._hand, self._works[self._probes[probe]])
+        return [it for _, it in sorted(timed, key=itemgetter(0)) if it != hand][:_FINALISTS]
 
-    def _time_trials(self, device: Device, sound: list[tuple[Knobs, Kernel]]) -> list[Trial]:
-        middles = [2 * regime + 1 for regime in self._regimes]
-        try:
-            ratios = self._ratios(device, middles, [kernel for _, kernel in sound], _TRIAL_ROUNDS)
-        except WorkerError as error:
-            if len(sound) == 1:
-                return [Trial(sound[0][0], None, str(error))]
-            half = len(sound) // 2
-            return self._time_trials(device, sound[:half]) + self._time_trials(device, sound[half:])
-        return [Trial(knobs, each) for (knobs, _), each in zip(sound, ratios, strict=True)]
-
-    def _ratios(
-        self, device: Device, sizes: Sequence[int], kernels: list[Kernel], rounds: int
-    ) -> list[list[float]]:
-        """For each kernel and size, its time over the hand schedule's."""
-        times = self._time(device, sizes, kernels, rounds)
-        return [[round(row[1 + n] / row[0], 4) for row in times] for n in range(len(kernels))]
+    def _race(
+        self,
+        device: Device,
+        batch: Sequence[Knobs],
+        kernels: Sequence[Kernel | WorkerError],
+        sizes: Sequence[int],
+        rounds: int,
+    ) -> tuple[list[Trial], list[Trial]]:
+        """Checks and times candidates. Returns those that finish, and those that fail."""
+        timed, failed, sound = [], [], []
+        for knobs, kernel in zip(batch, kernels, strict=True):
+            try:
+                sound.append((knobs, _check(device, self.subject, kernel)))
+            except WorkerError as error:
+                failed.append(Trial(knobs, [], str(error)))
+        groups = [sound] if sound else []
+        while groups:
+            group = groups.pop()
+            try:
+                times = self._time(device, sizes, [kernel for _, kernel in group], rounds)
+            except WorkerError as error:
+                if len(group) > 1:  # find the one that fails only at a large size
+                    groups += [group[::2], group[1::2]]
+                else:
+                    failed.append(Trial(group[0][0], [], str(error)))
+                continue
+            for place, (knobs, _) in enumerate(group, 1):
+                timed.append(Trial(knobs, [round(row[place] / row[0], 4) for row in times]))
+        return timed, failed
 
     def _time(
         self, device: Device, sizes: Sequence[int], kernels: list[Kernel], rounds: int
@@ -241,14 +219,6 @@ class Task:
         heats = [bench.Heat(self.call.LADDER[size], self._works[size], rivals) for size in sizes]
         times: list[list[float]] = device.run(bench.time, self.subject, heats, rounds)
         return times
-
-
-def _sizes(regime: int) -> range:
-    return range(2 * regime, 2 * regime + 3)
-
-
-def _beats_hand(ratios: Sequence[float]) -> bool:
-    return statistics.fmean(ratios) <= 1 - MARGIN and max(ratios) <= 1 + MARGIN
 
 
 def _check(device: Device, subject: bench.Subject, kernel: Kernel | WorkerError) -> Kernel:
