@@ -10,7 +10,7 @@ so each is one band of diagonals. Every sum is taken by one loop in a fixed orde
 the same bits on every call. A side's blocks, inside `strip`:
 
 - `fetch` reads a window of others, `content` writes d_c2c from it, and `window` lays it out;
-- `add_inner` adds the window to the inner bands, which are a few diagonals wide;
+- `edges` looks up the inner bands, and `add_inner` adds the window to them, a few diagonals each;
 - `add_outer` adds it to the first and last band, which hold every distance that is left, and so
   are summed in interleaved parts;
 - `round` and `write_inner`, then `parts` and `write_outer`, store the sums.
@@ -28,6 +28,8 @@ from ..spec.scores import ScoresGradientSpec
 from .builder import Buffer, Expr, Machine, let, store, when
 from .numbers import compute_type, narrow, widen
 from .scores_tiles import Lookup, Tiled, tiles_over
+
+_STRETCH = 64
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,15 @@ class _Gradient:
         kernel.fill(f"{side}_clear_inner", inner, lambda *_: zero)
         kernel.fill(f"{side}_clear_outer", outer, lambda *_: zero)
 
+        def edge(b: Expr, which: Expr) -> Expr:
+            # The clamp leaves the outer bands, and bands past the last, empty.
+            return self.band_start(side, tirx.max(tirx.min(first_band + b + which, last_band), 1))
+
+        edges = kernel.held([strips.bands, 2], kernel.machine.index)
+        kernel.fill(f"{side}_edges", edges, edge)
+        inner_begin = let(self.band_start(side, kernel.index(1)))
+        inner_end = let(self.band_start(side, last_band))
+
         # A diagonal is named by where it crosses the first owner, which may be outside the matrix.
         next_band = tirx.min(first_band + strips.bands, self.width)
         begin = let(tirx.max(self.band_start(side, first_band), -owners) // run) * run
@@ -120,23 +131,26 @@ class _Gradient:
             diagonals = tirx.min(end - first, advance)
             term = self.load_window(side, first, diagonals + owners)
 
-            def start(band: Expr) -> Expr:
-                within = tirx.max(tirx.min(band, next_band), first_band)
-                return tirx.max(tirx.min(self.band_start(side, within) - first, diagonals), 0)
+            def clip(low: Expr, high: Expr) -> tuple[Expr, Expr]:
+                """The first of these diagonals in the window, and how many of them it has."""
+                low = tirx.max(low - first, 0)
+                return low, tirx.min(high - first, diagonals) - low
 
             def add_inner(b: Expr) -> None:
-                # The clamps leave the outer bands, and bands past the last, empty.
-                low = start(tirx.max(first_band + b, 1))
-                high = start(tirx.min(first_band + b + 1, last_band))
-                with T.serial(kernel.index(0), high - low, unroll=False) as step:
+                low, count = clip(edges[b, 0], edges[b, 1])
+                with T.serial(kernel.index(0), count, unroll=False) as step:
                     for o in range(owners):
                         store(inner, [b, o], inner[b, o] + term(o, low + step))
 
             def add_outer(o: Expr, part: Expr) -> None:
-                for which, band in enumerate((kernel.index(0), last_band)):
-                    low, high = start(band) + part, start(band + 1)
-                    with T.serial(kernel.index(0), tiles_over(high - low, strips.parts)) as step:
-                        total = outer[o, part, which] + term(o, low + step * strips.parts)
+                for which, (low, count) in enumerate(
+                    (clip(first, inner_begin), clip(inner_end, end))
+                ):
+                    with (
+                        when(count > 0),
+                        T.serial(kernel.index(0), tiles_over(count - part, strips.parts)) as step,
+                    ):
+                        total = outer[o, part, which] + term(o, low + part + step * strips.parts)
                         store(outer, [o, part, which], total)
 
             kernel.step(f"{side}_add_inner", [strips.bands], add_inner)
@@ -146,20 +160,22 @@ class _Gradient:
     def write_sums(self, side: str, first_band: Expr, inner: Buffer, outer: Buffer) -> None:
         kernel, strips, last_band = self.kernel, self.strips, self.width - 1
 
-        def write(band: Expr, o: Expr, value: Expr, wanted: Expr) -> None:
-            owner, slot = self.first_owner + o, band if side == "key" else last_band - band
-            with when(tirx.all(owner < self.length, wanted)):
-                store(self.results[side], [*self.matrix, owner, slot], value)
+        def write(band: Expr, owner: Expr, value: Expr) -> None:
+            slot = band if side == "key" else last_band - band
+            store(self.results[side], [*self.matrix, owner, slot], value)
 
-        def write_inner(b: Expr, o: Expr) -> None:
-            band = first_band + b
-            write(band, o, rounded[b, o], tirx.all(band > 0, band < last_band))
+        def write_inner(b: Expr, from_last: Expr) -> None:
+            # Instead of a branch each, owners past the end land on the last, which is written later.
+            band, o = first_band + b, strips.owners - 1 - from_last
+            with when(tirx.all(band > 0, band < last_band)):
+                write(band, tirx.min(self.first_owner + o, self.length - 1), rounded[b, o])
 
         def write_outer(o: Expr, which: Expr) -> None:
             total = reduce(add, (parts[o, part, which] for part in range(strips.parts)))
-            band = which * last_band
+            band, owner = which * last_band, self.first_owner + o
             in_group = tirx.all(first_band <= band, band < first_band + strips.bands)
-            write(band, o, self.scaled(total), in_group)
+            with when(tirx.all(in_group, owner < self.length)):
+                write(band, owner, self.scaled(total))
 
         rounded = kernel.held(inner.shape, self.dtype)
         kernel.fill(f"{side}_round", rounded, lambda *at: self.scaled(inner[at]))
@@ -181,8 +197,7 @@ class _Gradient:
             return (x - o + strips.owners, o) if strips.skew else (o, x)
 
         def lay_out(*at: Expr) -> None:
-            first_of_run = _oriented(side, *self.locate(side, *at[:-1], 0))[1]
-            with when(strips.trim or first_of_run < others):
+            with when(strips.trim or self.start_of_run(side, *at)[1] < others):
                 store(window, place(*_oriented(side, *self.locate(side, *at))), fetched[at])
 
         kernel.step(f"{side}_window", self.extents(side, others), lay_out)
@@ -191,17 +206,17 @@ class _Gradient:
     def fetch(self, side: str, first: Expr, others: Expr) -> Buffer:
         """The strip's part of `grad` from other `first` on, with zeros outside the matrix."""
         kernel, strips = self.kernel, self.strips
-        top, left = _oriented(side, self.first_owner, first)
+        run = strips.run
+        low, high = let(tirx.max(-first, 0)), let(tirx.min(self.length - first, others))
 
         def element(*at: Expr) -> tuple[list[Expr], Expr]:
-            """Its indices, and whether to touch it. All of a run has the same answer."""
-            row, column = self.locate(side, *at)
-            start = column if strips.trim else self.locate(side, *at[:-1], 0)[1]
-            tokens = (top + row, left + start)
-            inside = tirx.all(*(tirx.all(token >= 0, token < self.length) for token in tokens))
-            if not strips.trim:
-                inside = tirx.all(inside, _oriented(side, row, start)[1] < others)
-            return [*self.matrix, top + row, left + column], inside
+            """Its indices, and whether to touch it. Owners past the end repeat the last run."""
+            o, x = _oriented(side, *self.locate(side, *at))
+            start_o, start_x = (o, x) if strips.trim else self.start_of_run(side, *at)
+            step = run if side == "key" else 1
+            runs = tirx.min((self.first_owner + start_o) // step, self.length // step - 1)
+            tokens = _oriented(side, runs * step + (o - start_o), first + x)
+            return [*self.matrix, *tokens], tirx.all(start_x >= low, start_x < high)
 
         def read(*at: Expr) -> Expr:
             indices, inside = element(*at)
@@ -223,6 +238,10 @@ class _Gradient:
             kernel.step("content", extents, write)
         return fetched
 
+    def start_of_run(self, side: str, *at: Expr) -> tuple[Expr, Expr]:
+        """Its owner and other. Conditions on these hold for a whole run, which can be a vector."""
+        return _oriented(side, *self.locate(side, *at[:-1], 0))
+
     def extents(self, side: str, others: Expr) -> tuple[Expr, ...]:
         """Of the blocks that move a window: rows and columns, or band, turn and place in a run."""
         strips = self.strips
@@ -237,8 +256,11 @@ class _Gradient:
             return at
         band, turn, lane = at
         piece = turn * strips.bands + band
-        across = _oriented(side, strips.owners, strips.window)[1] // strips.run
-        return piece // across, piece % across * strips.run + lane
+        # Stretches of all rows come before the next stretch, so a short window skips whole turns.
+        rows, columns = _oriented(side, strips.owners, strips.window)
+        across = min(columns, _STRETCH) // strips.run
+        column = piece // (across * rows) * across + piece % across
+        return piece // across % rows, column * strips.run + lane
 
     def widened(self, stored: Expr) -> Expr:
         return widen(stored, self.dtype, self.kernel.machine, self.real)

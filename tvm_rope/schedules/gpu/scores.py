@@ -5,12 +5,14 @@ p2c to shared memory, and both gathers read from there. c2c is requested first, 
 loads are in flight together.
 """
 
+import math
+
 from tvm import s_tir, tirx
 
 from ...spec import ArraySpec, Knobs, Regimes
 from ...spec.scores import ScoresSpec
 from ...te.scores import Tiling, define
-from .. import Hardware
+from .. import Hardware, largest_divisor
 from ..scores_blocks import give_to_threads, launch, place, share_out, shared_itemsize, sides
 
 
@@ -60,8 +62,8 @@ def _tiling(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> Tiling:
     itemsize = shared_itemsize(spec.c2c.dtype, hardware)
     while 2 * (rows + 16) * (columns + 16) * itemsize > hardware.shared_bytes:
         rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
-    across = min(columns // run, 32)
-    down = min(rows, max(min(knobs["threads"], hardware.max_threads) // across, 1))
+    across = math.gcd(columns // run, 32)
+    down = largest_divisor(rows, min(knobs["threads"], hardware.max_threads) // across)
     return Tiling(rows, columns, rows // down, columns // across, run, window_run)
 
 

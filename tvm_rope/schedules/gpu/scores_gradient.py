@@ -14,7 +14,7 @@ from ..scores_blocks import give_to_threads, launch, own_loops, place, share_out
 
 
 def defaults(spec: ScoresGradientSpec, hardware: Hardware) -> Regimes:
-    return {0: {"owners": 16, "window": 512, "threads": 256, "resident": 1024}}
+    return {0: {"owners": 16, "window": 256, "threads": 128, "resident": 1024}}
 
 
 def choices(spec: ScoresGradientSpec, hardware: Hardware) -> dict[str, list[int]]:
@@ -70,12 +70,12 @@ def _move_window(sch: s_tir.Schedule, side: str, strips: Strips, writes_content:
 
 
 def _sum_window(sch: s_tir.Schedule, side: str, strips: Strips) -> None:
-    for name in ("clear_inner", "clear_outer", "round"):
+    for name in ("clear_inner", "clear_outer", "edges", "round"):
         place(sch, f"{side}_{name}", "local")
     place(sch, f"{side}_parts", "shared")
     for name in ("clear_outer", "add_outer", "parts"):
         sch.fuse(*own_loops(sch, f"{side}_{name}")[:2])
         give_to_threads(sch, f"{side}_{name}")
-    for name in ("clear_inner", "add_inner", "round", "write_inner"):
+    for name in ("clear_inner", "edges", "add_inner", "round", "write_inner"):
         give_to_threads(sch, f"{side}_{name}")
     share_out(sch, f"{side}_write_outer", strips.bands)
