@@ -94,11 +94,13 @@ def compare(calls: Mapping[str, timing.Call], bench: Bench) -> report.Row:
 
     # Each round runs the rivals there and back, so that none profits from its place.
     timers = dict(enumerate(partial(timed, name) for name in [*calls, *reversed(calls)]))
-    for timer in timers.values():
-        timer()
-    round_seconds = 2 * sum(each[-1] for each in times.values())
-    timing.sample(timers, max(_MIN_ROUNDS, int(bench.seconds / round_seconds)))
-    kept = {name: each[4:] for name, each in times.items()}  # after two rounds of warming up
+    for call in calls.values():
+        call()
+    wait()
+    round_seconds = sum(timing.sample(timers, 1).values()) / 1e6
+    rounds = max(_MIN_ROUNDS, int(bench.seconds / round_seconds))
+    timing.sample(timers, rounds)
+    kept = {name: each[-2 * rounds :] for name, each in times.items()}
     ratios = [a / b for a, b in zip(kept["transformers"], kept["patched"], strict=True)]
     return {name: 1e3 * statistics.median(each) for name, each in kept.items()} | {
         "Speed-up": f"{statistics.median(ratios):.3f}",
@@ -190,11 +192,11 @@ def main() -> None:
     parser.add_argument("suite", choices=["decoders", "deberta"])
     parser.add_argument("--device", choices=["cuda", "cpu"])
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    parser.add_argument("--seconds", type=float, help="per row; default: 1 on a GPU, 10 on a CPU")
+    parser.add_argument("--seconds", type=float, help="per row; default: 0.5 on a GPU, 10 on a CPU")
     parser.add_argument("--decoders", nargs="+", choices=DECODERS)
     arguments = parser.parse_args()
     device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    seconds = arguments.seconds or (1 if device == "cuda" else 10)
+    seconds = arguments.seconds or (0.5 if device == "cuda" else 10)
     bench = Bench(device, getattr(torch, arguments.dtype), seconds)
     if arguments.suite == "deberta":
         rows = deberta_rows(bench)

@@ -2,6 +2,9 @@
 
 import copy
 import io
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 from tiny_models import (
@@ -232,13 +235,28 @@ def test_an_unverified_architecture_is_refused(model_type):
         hf.patch(model_type)
 
 
-def test_pretrained_model_generates_the_same_tokens(torch_device):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+@pytest.fixture
+def pretrained():
+    name, threads = "HuggingFaceTB/SmolLM2-135M-Instruct", torch.get_num_threads()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
+    torch.set_num_threads(1)  # on a busy machine, threads that spin take ten times as long
+    yield tokenizer, model
+    torch.set_num_threads(threads)
+
+
+def test_the_example(pretrained, monkeypatch, capsys):
+    script = str(Path(__file__).parents[1] / "examples" / "patched_model.py")
+    monkeypatch.setattr(sys, "argv", [script])
+    runpy.run_path(script)
+    assert "Same tokens as before patching: True" in capsys.readouterr().out
+
+
+def test_pretrained_model_generates_the_same_tokens(pretrained, torch_device):
+    tokenizer, model = pretrained
     prompts = ["The capital of France is", "Rotary embeddings encode the position of a token by"]
     batch = tokenizer(prompts, padding=True, return_tensors="pt").to(torch_device)
     options = {"max_new_tokens": 24, "min_new_tokens": 24, "do_sample": False}
