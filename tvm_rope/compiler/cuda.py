@@ -1,9 +1,12 @@
 """NVIDIA code: TVM's CUDA source, compiled to a cubin by NVRTC."""
 
+import math
 import os
+import struct
 from collections.abc import Mapping
 from typing import Any
 
+import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
 
@@ -28,12 +31,22 @@ def cuda_source(
 ) -> tuple[str, list[list[Launch]]]:
     target = Target({"kind": "cuda", "arch": arch})
     module, launches = lower_for_gpu(functions, aliases, target)
+    module = tvm_ffi.structural_map(module, (tirx.FloatImm, _as_bits))
     # TVM would compile with fast-math, which flushes denormals and loosens division.
     before, os.environ[_SOURCE_ONLY] = os.environ.get(_SOURCE_ONLY, "0"), "1"
     try:
         return generate_device_code(module, target).inspect_source(), launches
     finally:
         os.environ[_SOURCE_ONLY] = before
+
+
+def _as_bits(number: tirx.FloatImm) -> Any:
+    """TVM prints a float64 with 15 decimal places, which turns a small one into zero."""
+    if str(number.ty) != "float64" or not math.isfinite(number.value):
+        return number
+    (bits,) = struct.unpack("<q", struct.pack("<d", number.value))
+    exact = float(f"{number.value:.15f}") == number.value
+    return number if exact else tirx.reinterpret("float64", tirx.const(bits, "int64"))
 
 
 def _compile(source: str, arch: str) -> bytes:

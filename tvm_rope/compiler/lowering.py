@@ -38,7 +38,9 @@ def lower(
     config = {"tirx.disable_cse_tir": True}
     # A schedule's scratch may become registers only if TVM does not reuse it for other types.
     config["tirx.disable_storage_rewrite"] = "separate_scratch" in function.attrs
-    with tvm.transform.PassContext(config=config, disabled_pass=_SKIPPED):
+    # TVM turns any choice between two loads into a branch, in case one is out of bounds.
+    skipped = _SKIPPED + ["s_tir.RewriteUnsafeSelect"] * ("safe_selects" in function.attrs)
+    with tvm.transform.PassContext(config=config, disabled_pass=skipped):
         module = _PIPELINE(module)
     return tvm.IRModule({key: _fixed_scratch(it) for key, it in module.functions.items()})
 

@@ -81,6 +81,7 @@ def _position_check(
 
 def _position_extremes(spec: RopeSpec, infos: Mapping[str, ArrayInfo], length: int) -> Extremes:
     source = spec.positions
+    used_axes = sorted(set(source.axes or ()))
 
     def of_packed(arrays: Arrays, offset: int) -> tuple[int, int]:
         lengths = _sequence_lengths(_values(arrays["cu_seqlens"]), length)
@@ -94,7 +95,7 @@ def _position_extremes(spec: RopeSpec, infos: Mapping[str, ArrayInfo], length: i
     def of_sums(arrays: Arrays, offset: int) -> tuple[int, int]:
         ids = _values(arrays["ids"])
         if source.axes:
-            ids = ids[: max(source.axes) + 1].reshape(max(source.axes) + 1, -1, length)
+            ids = ids.reshape(len(ids), -1, length)[used_axes]
         if source.offsets:
             # In float64, which cannot wrap around and is exact near any table.
             ids = np.add(ids, _values(arrays["offsets"]), dtype=np.float64)

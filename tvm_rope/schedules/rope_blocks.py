@@ -16,7 +16,7 @@ def block_names(spec: RopeSpec) -> set[str]:
     if spec.batched:
         names.add("locate")
     if spec.normed:
-        names |= {"norm_load", "norm_sum", "norm_scale", "norm_weight"}
+        names |= {"norm_sum", "norm_sum_rf", "norm_scale", "norm_weight"}
     if spec.slots:
         names.add("slot")
     if any(heads.cache and heads.cache.dtype != spec.dtype for heads in spec.heads):
@@ -66,7 +66,7 @@ def scheduled_function(sch: s_tir.Schedule) -> tirx.PrimFunc:
             return test.a.astype("uint32") < test.b.astype("uint32")
         return test
 
-    function = sch.mod["main"]
+    function = sch.mod["main"].with_attr({"separate_scratch": True, "safe_selects": True})
     return function.with_body(tvm_ffi.structural_map(function.body, (tirx.LT, without_sign)))
 
 

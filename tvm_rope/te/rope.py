@@ -37,10 +37,10 @@ def define(spec: RopeSpec, machine: Machine) -> tirx.PrimFunc:
         sine_of = 1 - member if spec.adjoint else member
         sine = tirx.Select(sine_of == 0, -angle(sin, sine_of), angle(sin, sine_of))
         result = own * angle(cos, member) + other * sine
-        turns = heads.rotates(head, pair)
-        if turns is not True:
-            result = tirx.Select(turns, result, own)
-        store(rotated, [t, head, section, *inner], result)
+        if spec.rest:
+            result = tirx.Select(at.rotates(pair), result, own)
+        with when(heads.is_q_or_k(head)):
+            store(rotated, [t, head, section, *inner], result)
 
     kernel.stage("rotate", heads.shape, rotate)
     heads.store(loaded, rotated)
@@ -69,17 +69,17 @@ class _Heads:
     def widen(self, stored: Expr, dtype: str | None = None) -> Expr:
         return widen(stored, dtype or self.spec.dtype, self.kernel.machine, self.at.compute)
 
-    def rotates(self, head: Expr, pair: Expr) -> Expr:
-        """Unrotated channels and the heads of v pass through."""
-        conditions = [pair < self.at.half] if self.spec.rest else []
-        if self.spec.slots:
-            conditions.append(head < self.spec.head_count - self.spec.heads[-1].count)
-        return tirx.all(*conditions) if conditions else True
+    def is_q_or_k(self, head: Expr) -> Expr:
+        """The heads of v go from the load straight to the cache."""
+        spec = self.spec
+        return head < spec.head_count - spec.heads[-1].count if spec.slots else True
 
     def load(self) -> Buffer:
         loaded = self.kernel.scratch("loaded", self.shape, self.spec.dtype)
 
         def load(t: Expr, head: Expr, section: Expr, *inner: Expr) -> None:
+            if self.spec.rest % 2:  # the norm also sums the member that does not exist
+                store(loaded, [t, head, section, *inner], tirx.const(0, str(loaded.dtype)))
             for group, own, channel in self._members(head, section, *inner):
                 value = self.sources[group][(*self._token(t), own, channel)]
                 store(loaded, [t, head, section, *inner], value)
@@ -90,10 +90,8 @@ class _Heads:
     def normalise(self, loaded: Buffer) -> Callable[..., Expr]:
         """RMS norm over each whole head of q and k."""
         at, spec, kernel = self.at, self.spec, self.kernel
-        whole = [*self.shape[:2], spec.head_dim]
-        channels = kernel.scratch("channels", whole, spec.dtype)
         squares, scale = (
-            kernel.scratch(name, whole[:2], at.compute) for name in ("squares", "scale")
+            kernel.scratch(name, self.shape[:2], at.compute) for name in ("squares", "scale")
         )
         arrays = {
             group: kernel.array(f"{group.name}_weight", group.weight, [spec.head_dim])
@@ -103,17 +101,11 @@ class _Heads:
         weight_type = next(group.weight.dtype for group in spec.heads if group.weight)
         weights = kernel.scratch("weights", self.shape[1:], weight_type)
         eps = kernel.scalar("eps", at.compute)
-        normed = sum(group.count for group in arrays)
 
-        def norm_load(t: Expr, head: Expr, channel: Expr) -> None:
-            for group, own in self._groups(head):
-                value = self.sources[group][(*at.token(t), own, channel)]
-                store(channels, [t, head, channel], value)
-
-        def norm_sum(t: Expr, head: Expr, channel: Expr) -> None:
+        def norm_sum(t: Expr, head: Expr, *inner: Expr) -> None:
             with T.init():
                 store(squares, [t, head], tirx.const(0, at.compute))
-            value = self.widen(channels[t, head, channel])
+            value = self.widen(loaded[(t, head, *inner)])
             store(squares, [t, head], squares[t, head] + value * value)
 
         def norm_scale(t: Expr, head: Expr) -> None:
@@ -125,15 +117,13 @@ class _Heads:
                 if group.weight:
                     store(weights, [head, section, *inner], arrays[group][channel])
 
-        kernel.stage("norm_load", whole, norm_load)
-        kernel.stage("norm_sum", whole, norm_sum, "SSR")
-        kernel.stage("norm_scale", whole[:2], norm_scale)
+        kernel.stage("norm_sum", self.shape, norm_sum, "SSRRR")
+        kernel.stage("norm_scale", self.shape[:2], norm_scale)
         kernel.stage("norm_weight", self.shape[1:], norm_weight)
 
         def value(t: Expr, head: Expr, *inner: Expr) -> Expr:
             plain = self.widen(loaded[(t, head, *inner)])
-            result = plain * scale[t, head] * self.widen(weights[(head, *inner)], weight_type)
-            return tirx.Select(head < normed, result, plain) if spec.slots else result
+            return plain * scale[t, head] * self.widen(weights[(head, *inner)], weight_type)
 
         return value
 
@@ -148,13 +138,13 @@ class _Heads:
 
         def round_once(*here: Expr) -> None:
             value = narrow(rotated[here], spec.dtype, kernel.machine)
-            turns = self.rotates(here[1], at.order(*here[3:])[1])
-            if turns is not True and not spec.normed:
-                value = tirx.Select(turns, value, loaded[here])  # bit for bit, NaN payloads too
-            store(rounded, here, value)
+            if spec.rest and not spec.normed:  # bit for bit, NaN payloads too
+                value = tirx.Select(at.rotates(at.order(*here[3:])[1]), value, loaded[here])
+            with when(self.is_q_or_k(here[1])):
+                store(rounded, here, value)
 
         kernel.stage("round", self.shape, round_once)
-        write_cache = self._cache(rotated, rounded) if spec.slots else None
+        write_cache = self._cache(loaded, rotated, rounded) if spec.slots else None
 
         def write(t: Expr, head: Expr, section: Expr, *inner: Expr) -> None:
             here = (t, head, section, *inner)
@@ -166,7 +156,7 @@ class _Heads:
 
         kernel.stage("store", self.shape, write)
 
-    def _cache(self, rotated: Buffer, rounded: Buffer) -> Callable[..., None]:
+    def _cache(self, loaded: Buffer, rotated: Buffer, rounded: Buffer) -> Callable[..., None]:
         """Declares the slot and quantise stages, and returns the write into the KV cache."""
         at, spec, kernel = self.at, self.spec, self.kernel
         assert spec.slots
@@ -192,16 +182,18 @@ class _Heads:
 
         kernel.stage("slot", [at.tokens], find_slot)
         cache_type = next(group.cache.dtype for group in spec.heads if group.cache)
-        values = rounded if cache_type == spec.dtype else self._quantise(rotated, cache_type)
+        values = {"k": rounded, "v": loaded}
+        if cache_type != spec.dtype:
+            values = dict.fromkeys("kv", self._quantise(loaded, rotated, cache_type))
 
         def write(group: HeadsSpec, own: Expr, channel: Expr, here: tuple[Expr, ...]) -> None:
             t = here[0]
             with when(page[t] >= 0):
-                store(caches[group], [page[t], entry[t], own, channel], values[here])
+                store(caches[group], [page[t], entry[t], own, channel], values[group.name][here])
 
         return write
 
-    def _quantise(self, rotated: Buffer, dtype: str) -> Buffer:
+    def _quantise(self, loaded: Buffer, rotated: Buffer, dtype: str) -> Buffer:
         kernel, compute = self.kernel, self.at.compute
         quantised = kernel.scratch("quantised", self.shape, dtype)
         scales = {
@@ -215,7 +207,8 @@ class _Heads:
         def quantise(*here: Expr) -> None:
             for group, _ in self._groups(here[1]):
                 if group.cache:
-                    value = rotated[here] * (tirx.const(1, compute) / scales[group])
+                    value = rotated[here] if group.result else self.widen(loaded[here])
+                    value = value * (tirx.const(1, compute) / scales[group])
                     store(quantised, here, narrow(value, dtype, kernel.machine))
 
         kernel.stage("quantise", self.shape, quantise)

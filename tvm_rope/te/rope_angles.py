@@ -71,9 +71,9 @@ def define_angles(at: Coordinates, positions: Rows) -> tuple[Buffer, Buffer]:
             else:
                 position = by_row(section, pair, [row[t] for row in positions.rows])
                 values = list(cos_sin(position.astype("uint64") * fetched[0][here], at.compute))
-                gain = gain * pick(section, factors)
-            for buffer, value in zip((cos, sin), values, strict=True):
-                store(buffer, here, value * gain)
+                values = [value * pick(section, factors) for value in values]
+            store(cos, here, values[0] * gain)
+            store(sin, here, values[1])
 
     kernel.stage("fetch", shape, fetch)
     kernel.stage("angle", shape, angle)

@@ -15,7 +15,7 @@ class Rows(NamedTuple):
     rows: list[Buffer]
     """One buffer per M-RoPE axis or grid section."""
     gain: Buffer
-    """The factor on a token's cosines and sines: NaN if its position is invalid."""
+    """The factor on a token's cosines: 1, or NaN if its position is invalid."""
 
 
 def define_positions(at: Coordinates) -> Rows:
@@ -70,7 +70,7 @@ def define_positions(at: Coordinates) -> Rows:
             if bounded and policy == "wrap":
                 row = tirx.floormod(row, limit)
             elif bounded:
-                if policy == "raise":
+                if policy == "raise" and (not source.axes or i in source.axes):
                     valid += [row >= 0, row < limit]
                 row = tirx.max(tirx.min(row, limit - 1), 0)
             store(buffer, [t], row.astype(row_type))

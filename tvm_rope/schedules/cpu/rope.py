@@ -10,7 +10,6 @@ from ...te.rope import define
 from .. import Hardware, largest_divisor
 from ..rope_blocks import (
     block_names,
-    extent,
     run_of_pairs,
     scheduled_function,
     split_pairs,
@@ -37,7 +36,7 @@ def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
 def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     sch = s_tir.Schedule(define(spec, hardware.machine))
     _apply(sch, spec, hardware, knobs)
-    return scheduled_function(sch).with_attr("separate_scratch", True)
+    return scheduled_function(sch)
 
 
 def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> None:
@@ -51,13 +50,12 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
     sch.reorder(head, token)
     sch.parallel(tile)
     if spec.normed:
-        norm_width = _vector_width(spec.head_dim, knobs["pairs"])
-        _, lane = sch.split(sch.get_loops(sch.get_sblock("norm_sum"))[-1], [None, norm_width])
-        sch.rfactor(lane, factor_axis=2)
-        names.add("norm_sum_rf")
+        lane = split_pairs(sch, spec, sch.get_sblock("norm_sum"), width)[-2:]
+        sch.rfactor(lane[1] if spec.style == "neox" else sch.fuse(*lane), factor_axis=2)
 
-    per_chunk = ("quantise", "round", "rotate", "norm_weight", "load")
-    per_head = ("norm_scale", "norm_sum", "norm_sum_rf", "norm_load")
+    # The norm needs a whole head before the first of its chunks can turn.
+    per_chunk = ("quantise", "round", "rotate", "norm_weight", *(() if spec.normed else ["load"]))
+    per_head = ("norm_scale", "norm_sum", "norm_sum_rf", "load") if spec.normed else ()
     per_tile = ("angle", "fetch", "position", "slot", "locate")
     for loop, group in ((chunk, per_chunk), (token, per_head), (tile, per_tile)):
         for name in group:
@@ -86,14 +84,19 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
         sch.unroll(angle_chunk)  # which makes each pair's axis a constant
 
     if spec.normed:
-        parts = sch.get_sblock("norm_sum_rf")
-        lane, step = sch.get_loops(parts)[-2:]
-        sch.reorder(step, lane)
-        sch.compute_at(sch.get_sblock("norm_load"), step, preserve_unit_loops=True)
-        sch.vectorize(lane)
-        sch.vectorize(sch.get_loops(sch.get_sblock("norm_load"))[-1])
-        if extent(sch, step) <= 2 * _UNROLLED_CHUNKS:
-            sch.unroll(step)
+        _vectorize_norm(sch, spec, width)
+
+
+def _vectorize_norm(sch: s_tir.Schedule, spec: RopeSpec, width: int) -> None:
+    """Sums the squares in one vector, whose lanes are added at the end."""
+    split_pairs(sch, spec, sch.get_sblock("load"), width)
+    vectorize_channels(sch, spec, "load", 2 * width)
+    lane, *steps = sch.get_loops(sch.get_sblock("norm_sum_rf"))[3:]
+    sch.reorder(*steps, lane)
+    sch.vectorize(lane)
+    if spec.pairs // width <= _UNROLLED_CHUNKS:
+        for name in ("load", "norm_sum_rf"):
+            unroll_below(sch, name, 3)
 
 
 def _vector_width(run: int, preferred: int) -> int:

@@ -6,6 +6,7 @@ first, so that the dependent chain from position to angle hides behind them.
 
 import math
 
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from ...spec import ITEMSIZE, ArraySpec, Knobs, Regimes
@@ -15,7 +16,6 @@ from .. import Hardware, largest_divisor
 from ..rope_blocks import (
     Loop,
     block_names,
-    extent,
     run_of_pairs,
     scheduled_function,
     split_pairs,
@@ -25,13 +25,20 @@ from ..rope_blocks import (
 
 _THREAD_AXES = ("threadIdx.z", "threadIdx.y", "threadIdx.x")
 _PREFILL_BYTES = 4 << 20
+# In the order in which they run. All that is shared is written before `_READERS` begin.
+_WRITERS = ("locate", "load", "position", "norm_weight", "fetch", "slot", "angle", "norm_sum_rf")
+_READERS = ("norm_sum", "norm_scale", "rotate", "round", "quantise", "store")
+_BY_CHUNK = {"load", "norm_weight", "fetch", "angle", "rotate", "round", "quantise"}
 
 
 def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
     # A table row is cheaper to reread from cache than to share; a computed angle is not.
     share = int(spec.angles[0].kind in ("radians", "frequencies") or bool(spec.positions.axes))
     decode = {"vector_bytes": 16, "heads_per_thread": 1, "threads": 128, "share_angles": share}
-    return {0: decode, _PREFILL_BYTES: decode | {"heads_per_thread": 2}}
+    # A second head pays where a thread has one vector to load, or a token has few threads.
+    if spec.style == "gptj" or spec.head_count * spec.pairs < 1024:
+        return {0: decode, _PREFILL_BYTES: decode | {"heads_per_thread": 2}}
+    return {0: decode}
 
 
 def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
@@ -46,7 +53,8 @@ def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
 def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     sch = s_tir.Schedule(define(spec, hardware.machine))
     _apply(sch, spec, hardware, knobs)
-    return scheduled_function(sch)
+    function = scheduled_function(sch)
+    return _with_barrier(function) if spec.normed or knobs["share_angles"] else function
 
 
 def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> None:
@@ -66,50 +74,68 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
     per_thread = largest_divisor(spec.head_count, knobs["heads_per_thread"])
     tile = _tile(spec, hardware, knobs, chunks, spec.head_count // per_thread)
 
-    store = sch.get_sblock("store")
-    token, head, section = sch.get_loops(store)[:3]
-    chunk = split_pairs(sch, spec, store, width)[0]
+    def chunk_loop(name: str) -> Loop:
+        """Splits a block's pairs, and returns the loop over all the chunks of a head."""
+        block = sch.get_sblock(name)
+        section = sch.get_loops(block)[-3]
+        return sch.fuse(section, split_pairs(sch, spec, block, width)[0])
+
+    def bind_chunks(name: str, chunk: Loop) -> None:
+        outer = sch.get_loops(sch.get_sblock(name))[depth:]
+        others = [loop for loop in outer if not sch.get(loop).same_as(sch.get(chunk))]
+        sch.reorder(chunk, *others)
+        sch.bind(chunk, _THREAD_AXES[-1])
+
+    token, head = sch.get_loops(sch.get_sblock("store"))[:2]
     token_tile, token = sch.split(token, [None, tile[0]])
-    head_tile, head, own_head = sch.split(head, [None, tile[1], per_thread])
-    sch.reorder(token_tile, head_tile, token, head, section, chunk, own_head)
-
-    names = block_names(spec)
-    shared: dict[str, list[str]] = {}  # computed once per block, with the stages that feed them
-    if knobs["share_angles"]:
-        shared["angle"] = ["fetch", "position"]
-    if spec.normed:
-        shared["norm_sum_rf"] = ["norm_load"]
-        _split_norm(sch, spec, math.gcd(spec.head_dim, 2 * width))
-    threads = [token, head, sch.fuse(section, chunk) if spec.sections > 1 else chunk]
-    for loop, axis in zip(threads, _THREAD_AXES, strict=True):
+    head_tile, head, _ = sch.split(head, [None, tile[1], per_thread])
+    sch.reorder(token_tile, head_tile, token, head)
+    sch.bind(sch.fuse(token_tile, head_tile), "blockIdx.x")
+    for loop, axis in zip((token, head), _THREAD_AXES, strict=False):
         sch.bind(loop, axis)
-    depth = len(sch.get_loops(store)) - 3
+    depth = 3
+    if spec.normed:
+        # Each thread sums the squares of its own channels; then every thread adds up the parts.
+        sch.rfactor(chunk_loop("norm_sum"), factor_axis=2)
 
-    # Consumers first. Each block lands just before its first consumer's, or at the very front.
-    order = ["quantise", "round", "rotate", "norm_scale", "norm_sum", "norm_sum_rf", "norm_weight"]
-    order += ["angle", "fetch", "position", "slot", "load", "locate"]
-    feeders = {name for producers in shared.values() for name in producers}
-    private = [name for name in order if name in names - feeders - set(shared)]
-    for name in order:
-        if name in private or name in shared:
-            _place(sch, name, threads[-1], "shared" if name in shared else "local")
-    for name, producers in shared.items():
-        spread = _spread(sch, name, depth, tile)
-        for producer in producers:
-            _place(sch, producer, spread, "local")
+    names = [name for name in (*_WRITERS, *_READERS) if name in block_names(spec)]
+    shared = {"norm_sum_rf", *(["angle"] if knobs["share_angles"] else [])}
+    feeders = ("fetch", "position") if knobs["share_angles"] else ()
+    for name in reversed(names[:-1]):
+        block = sch.get_sblock(name)
+        for output in range(len(sch.get(block).writes)):
+            sch.set_scope(block, output, "shared" if name in shared else "local")
+        if name == "norm_sum_rf":
+            _place_parts(sch, head)
+        elif name not in feeders:
+            sch.compute_at(block, head, preserve_unit_loops=True, index=0)
+    if knobs["share_angles"]:
+        spread = _spread(sch, "angle", depth, tile)
+        for name in feeders:
+            sch.compute_at(sch.get_sblock(name), spread, preserve_unit_loops=True, index=0)
+    for name in names:
+        if name == "norm_sum_rf":
+            bind_chunks(name, sch.get_loops(sch.get_sblock(name))[depth])
+        elif name in {"store", *_BY_CHUNK} - shared - set(feeders):
+            bind_chunks(name, chunk_loop(name))
 
     for name in ("load", "store"):
         vectorize_channels(sch, spec, name, lanes)
-    if "fetch" in private and not spec.positions.axes:
+    if not feeders and not spec.positions.axes:
         tables = [array for angles in spec.angles for array in angles.arrays]
         vectorize_channels(sch, spec, "fetch", lanes_of(*tables))
     if spec.normed:
         vectorize_channels(sch, spec, "norm_weight", lanes_of(*(h.weight for h in spec.heads)))
-        channels = sch.get_loops(sch.get_sblock("norm_load"))[-1]
-        sch.vectorize(sch.split(channels, [None, math.gcd(lanes, extent(sch, channels))])[1])
-    for name in ("store", *private, *shared, *feeders):
+    for name in names:
         unroll_below(sch, name, depth)
-    sch.bind(sch.fuse(token_tile, head_tile), "blockIdx.x")
+
+
+def _place_parts(sch: s_tir.Schedule, head: Loop) -> None:
+    """Shared between the threads of a head, yet each part comes from its own thread's registers."""
+    parts = sch.get_sblock("norm_sum_rf")
+    sch.set_scope(parts, 0, "local")
+    sch.compute_at(parts, head, preserve_unit_loops=True, index=0)
+    sch.set_scope(parts, 0, "shared")
 
 
 def _tile(spec: RopeSpec, hardware: Hardware, knobs: Knobs, chunks: int, rows: int) -> list[int]:
@@ -120,40 +146,41 @@ def _tile(spec: RopeSpec, hardware: Hardware, knobs: Knobs, chunks: int, rows: i
     def cost(tile: list[int]) -> float:
         size = math.prod(tile)
         idle = -size % hardware.warp_size / size
-        # One token per block shares its table row; one head per block follows dense bhsd memory.
-        scattered = tile[1] if spec.heads_outermost and not knobs["share_angles"] else tile[0]
-        return 4 * idle + abs(math.log2(size / wanted)) / 2 + math.log2(scattered) / 4
+        # The heads of one token share its row of the table.
+        return 4 * idle + abs(math.log2(size / wanted)) / 2 + math.log2(tile[0]) / 4
 
     angle_bytes = 4 * spec.sections * spec.pairs * max(ITEMSIZE[spec.dtype], 4)
     tokens = min(64, max(hardware.shared_bytes // 2 // angle_bytes, 1))
     tiles = [
         [count, heads, chunks]
-        for heads in range(1, rows + 1)
+        for heads in range(1, min(rows, most) + 1)
         for count in range(1, tokens + 1)
         if rows % heads == 0 and count * heads * chunks <= most
     ]
     return min(tiles, key=cost)
 
 
-def _split_norm(sch: s_tir.Schedule, spec: RopeSpec, run: int) -> None:
-    """Each thread sums the squares of `run` channels; then every thread adds up the parts."""
-    total = sch.get_sblock("norm_sum")
-    part, _ = sch.split(sch.get_loops(total)[-1], [None, run])
-    sch.rfactor(part, factor_axis=2)
-
-
-def _place(sch: s_tir.Schedule, name: str, loop: Loop, scope: str) -> None:
-    block = sch.get_sblock(name)
-    for output in range(len(sch.get(block).writes)):
-        sch.set_scope(block, output, scope)
-    sch.compute_at(block, loop, preserve_unit_loops=True, index=-2)
-
-
 def _spread(sch: s_tir.Schedule, name: str, depth: int, tile: list[int]) -> Loop:
     """Deals a shared block's elements out to all threads; returns the innermost thread loop."""
-    block = sch.get_sblock(name)
-    spatial = sum(axis.iter_type == 0 for axis in sch.get(block).iter_vars)
-    loops = sch.split(sch.fuse(*sch.get_loops(block)[depth : depth + spatial]), [None, *tile])
+    loops = sch.split(sch.fuse(*sch.get_loops(sch.get_sblock(name))[depth:]), [None, *tile])
     for loop, axis in zip(loops[1:], _THREAD_AXES, strict=True):
         sch.bind(loop, axis)
     return loops[-1]
+
+
+def _with_barrier(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM would leave it out wherever the writer's and the reader's index look the same."""
+
+    def reads(stage: tirx.Stmt) -> bool:
+        while isinstance(stage, tirx.For):
+            stage = stage.body
+        return isinstance(stage, s_tir.SBlockRealize) and stage.block.name_hint in _READERS
+
+    def insert(stages: tirx.SeqStmt) -> tirx.Stmt:
+        first = next((i for i, stage in enumerate(stages.seq) if reads(stage)), None)
+        if first is None:
+            return stages
+        barrier = tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
+        return tirx.SeqStmt([*stages.seq[:first], barrier, *stages.seq[first:]])
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.SeqStmt, insert)))
