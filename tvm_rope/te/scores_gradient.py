@@ -16,6 +16,7 @@ the same bits on every call. A side's blocks, inside `strip`:
 - `round` and `write_inner`, then `parts` and `write_outer`, store the sums.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -29,6 +30,7 @@ from .builder import Buffer, Expr, Machine, let, store, when
 from .numbers import compute_type, narrow, widen
 from .scores_tiles import Lookup, Tiled, tiles_over
 
+SQUARE = 16
 _STRETCH = 64
 
 
@@ -42,11 +44,10 @@ class Strips:
     parts: int
     run: int = 1
     """`grad` is read in aligned runs of this many. It divides the length and `owners`."""
-    trim: bool = False
-    """Whether loops stop at the end of a short window, instead of skipping the rest. Without it,
-    the runs of a window are dealt out in turn to the bands."""
-    skew: bool = False
-    """Whether a window is held diagonal by diagonal, instead of owner by owner."""
+    across_owners: bool = False
+    """Whether sums are vectors across the owners. `skew` then lays a window out by diagonals,
+    `turn` lays the sums out by owners, and loops stop where their data ends, or at the next
+    `SQUARE`. Otherwise loops have fixed lengths, and a window's runs are dealt out to the bands."""
 
 
 def passes(spec: ScoresGradientSpec) -> list[str]:
@@ -125,11 +126,11 @@ class _Gradient:
         next_band = tirx.min(first_band + strips.bands, self.width)
         begin = let(tirx.max(self.band_start(side, first_band), -owners) // run) * run
         end = let(tirx.min(self.band_start(side, next_band), self.length))
-        advance = strips.window - owners
+        advance, every_owner = strips.window - owners, (kernel.index(0), kernel.index(owners))
         with kernel.repeat(f"{side}_windows", tiles_over(tirx.max(end - begin, 0), advance)) as n:
             first = begin + n * advance
             diagonals = tirx.min(end - first, advance)
-            term = self.load_window(side, first, diagonals + owners)
+            term = self.load_window(side, first, diagonals)
 
             def clip(low: Expr, high: Expr) -> tuple[Expr, Expr]:
                 """The first of these diagonals in the window, and how many of them it has."""
@@ -139,22 +140,29 @@ class _Gradient:
             def add_inner(b: Expr) -> None:
                 low, count = clip(edges[b, 0], edges[b, 1])
                 with T.serial(kernel.index(0), count, unroll=False) as step:
-                    for o in range(owners):
+                    with (T.vectorized if strips.across_owners else T.unroll)(*every_owner) as o:
                         store(inner, [b, o], inner[b, o] + term(o, low + step))
 
-            def add_outer(o: Expr, part: Expr) -> None:
+            def add_outer(owner: Expr, part: Expr) -> None:
                 for which, (low, count) in enumerate(
                     (clip(first, inner_begin), clip(inner_end, end))
                 ):
                     with (
                         when(count > 0),
                         T.serial(kernel.index(0), tiles_over(count - part, strips.parts)) as step,
+                        T.vectorized(*every_owner)
+                        if strips.across_owners
+                        else nullcontext(owner) as o,
                     ):
                         total = outer[o, part, which] + term(o, low + part + step * strips.parts)
                         store(outer, [o, part, which], total)
 
             kernel.step(f"{side}_add_inner", [strips.bands], add_inner)
-            kernel.step(f"{side}_add_outer", [owners, strips.parts], add_outer)
+            kernel.step(
+                f"{side}_add_outer",
+                [1 if strips.across_owners else owners, strips.parts],
+                add_outer,
+            )
         self.write_sums(side, first_band, inner, outer)
 
     def write_sums(self, side: str, first_band: Expr, inner: Buffer, outer: Buffer) -> None:
@@ -165,7 +173,7 @@ class _Gradient:
             store(self.results[side], [*self.matrix, owner, slot], value)
 
         def write_inner(b: Expr, from_last: Expr) -> None:
-            # Instead of a branch each, owners past the end land on the last, which is written later.
+            # Owners past the end need no branch: they land on the last, which is written later.
             band, o = first_band + b, strips.owners - 1 - from_last
             with when(tirx.all(band > 0, band < last_band)):
                 write(band, tirx.min(self.first_owner + o, self.length - 1), rounded[b, o])
@@ -179,29 +187,44 @@ class _Gradient:
 
         rounded = kernel.held(inner.shape, self.dtype)
         kernel.fill(f"{side}_round", rounded, lambda *at: self.scaled(inner[at]))
-        kernel.step(f"{side}_write_inner", inner.shape, write_inner)
+        if strips.across_owners:
+            turned = kernel.held(inner.shape[::-1], self.dtype)
+            kernel.fill(f"{side}_turn", turned, lambda o, b: rounded[b, o])
+            # This includes the outer bands, which `write_outer` then overwrites.
+            kernel.step(
+                f"{side}_write_inner",
+                [self.owners_inside(), tirx.min(self.width - first_band, strips.bands)],
+                lambda o, b: write(first_band + b, self.first_owner + o, turned[o, b]),
+            )
+        else:
+            kernel.step(f"{side}_write_inner", inner.shape, write_inner)
         parts = kernel.held(outer.shape, self.real)
         kernel.fill(f"{side}_parts", parts, lambda *at: outer[at])
         kernel.step(f"{side}_write_outer", [strips.owners, 2], write_outer)
 
-    def load_window(self, side: str, first: Expr, others: Expr) -> Lookup:
-        """Gives an owner's element on a diagonal of the window that starts at other `first`."""
-        kernel, strips = self.kernel, self.strips
-        fetched = self.fetch(side, first, others)
-        shape = [strips.owners, strips.window]
-        if strips.skew:
-            shape = [strips.window + strips.owners, strips.owners]
-        window = kernel.held(shape, self.dtype)
+    def owners_inside(self) -> Expr:
+        return tirx.min(self.length - self.first_owner, self.strips.owners)
 
-        def place(o: Expr, x: Expr) -> tuple[Expr, Expr]:
-            return (x - o + strips.owners, o) if strips.skew else (o, x)
+    def load_window(self, side: str, first: Expr, diagonals: Expr) -> Lookup:
+        """Gives an owner's element on a diagonal of the window that starts at other `first`."""
+        kernel, strips, owners = self.kernel, self.strips, self.strips.owners
+        if strips.across_owners:
+            diagonals = tiles_over(diagonals, SQUARE) * SQUARE
+        others = diagonals + owners
+        window = fetched = self.fetch(side, first, others)
 
         def lay_out(*at: Expr) -> None:
-            with when(strips.trim or self.start_of_run(side, *at)[1] < others):
-                store(window, place(*_oriented(side, *self.locate(side, *at))), fetched[at])
+            with when(strips.across_owners or self.start_of_run(side, *at)[1] < others):
+                store(window, _oriented(side, *self.locate(side, *at)), fetched[at])
 
-        kernel.step(f"{side}_window", self.extents(side, others), lay_out)
-        return lambda o, diagonal: self.widened(window[place(o, diagonal + o)])
+        if side == "key" or not strips.across_owners:
+            window = kernel.held([owners, strips.window], self.dtype)
+            kernel.step(f"{side}_window", self.extents(side, owners, others), lay_out)
+        if not strips.across_owners:
+            return lambda o, diagonal: self.widened(window[o, diagonal + o])
+        skewed = kernel.held([strips.window, owners], self.dtype)
+        kernel.fill(f"{side}_skew", skewed, lambda d, o: window[o, d + o], [diagonals, owners])
+        return lambda o, diagonal: self.widened(skewed[diagonal, o])
 
     def fetch(self, side: str, first: Expr, others: Expr) -> Buffer:
         """The strip's part of `grad` from other `first` on, with zeros outside the matrix."""
@@ -212,10 +235,13 @@ class _Gradient:
         def element(*at: Expr) -> tuple[list[Expr], Expr]:
             """Its indices, and whether to touch it. Owners past the end repeat the last run."""
             o, x = _oriented(side, *self.locate(side, *at))
-            start_o, start_x = (o, x) if strips.trim else self.start_of_run(side, *at)
-            step = run if side == "key" else 1
-            runs = tirx.min((self.first_owner + start_o) // step, self.length // step - 1)
-            tokens = _oriented(side, runs * step + (o - start_o), first + x)
+            owner, start_x = self.first_owner + o, x
+            if not strips.across_owners:
+                start_o, start_x = self.start_of_run(side, *at)
+                step = run if side == "key" else 1
+                runs = tirx.min((self.first_owner + start_o) // step, self.length // step - 1)
+                owner = runs * step + (o - start_o)
+            tokens = _oriented(side, owner, first + x)
             return [*self.matrix, *tokens], tirx.all(start_x >= low, start_x < high)
 
         def read(*at: Expr) -> Expr:
@@ -228,7 +254,8 @@ class _Gradient:
             with when(inside):
                 store(self.results["content"], indices, scaled[at])
 
-        shape, extents = self.extents(side, strips.window), self.extents(side, others)
+        shape = self.extents(side, strips.owners, strips.window)
+        extents = self.extents(side, self.owners_inside(), others)
         fetched = kernel.fill(f"{side}_fetch", kernel.held(shape, self.dtype), read, extents)
         if "content" in self.results and side == self.sides[0]:
             scaled = kernel.held(shape, self.dtype)
@@ -242,17 +269,17 @@ class _Gradient:
         """Its owner and other. Conditions on these hold for a whole run, which can be a vector."""
         return _oriented(side, *self.locate(side, *at[:-1], 0))
 
-    def extents(self, side: str, others: Expr) -> tuple[Expr, ...]:
+    def extents(self, side: str, owners: Expr, others: Expr) -> tuple[Expr, ...]:
         """Of the blocks that move a window: rows and columns, or band, turn and place in a run."""
         strips = self.strips
-        if strips.trim:
-            return _oriented(side, strips.owners, others)
+        if strips.across_owners:
+            return _oriented(side, owners, others)
         return strips.bands, strips.owners * strips.window // strips.bands // strips.run, strips.run
 
     def locate(self, side: str, *at: Expr) -> tuple[Expr, ...]:
         """The row and column in a window, from coordinates within `extents`."""
         strips = self.strips
-        if strips.trim:
+        if strips.across_owners:
             return at
         band, turn, lane = at
         piece = turn * strips.bands + band

@@ -1,0 +1,46 @@
+"""Schedules other than the default: older CPUs, and knobs that the tuner may choose."""
+
+import platform
+
+import pytest
+import torch
+from scores_reference import SCALE, assert_gradients, assert_scores, random_terms
+
+import tvm_rope
+from tvm_rope.ops import Ops
+from tvm_rope.runtime.cache import cached_kernel
+from tvm_rope.runtime.executor import Executor
+from tvm_rope.schedules import hardware_of, rule_for
+
+
+def check_both_ways(ops, terms):
+    result = ops.disentangled_scores(
+        *(term.requires_grad_() for term in terms), scale=SCALE, max_distance=200
+    )
+    assert_scores(result, terms, 200)
+    grad = terms[0].detach()
+    assert_gradients(torch.autograd.grad(result, terms, grad), grad, terms[1].shape[-1], 200)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
+@pytest.mark.parametrize(("level", "dtype"), [("", torch.float32), ("-v3", torch.bfloat16)])
+def test_older_cpus(level, dtype):
+    try:
+        ops = tvm_rope.build({"kind": "llvm", "mcpu": f"x86-64{level}"})
+    except ValueError as error:
+        pytest.skip(str(error))
+    check_both_ways(ops, [torch.randn(2, 203, width).to(dtype) for width in (203, 96, 96)])
+
+
+@pytest.mark.parametrize(("pick", "length"), [(min, 304), (max, 304), (max, 301)])
+def test_extreme_knobs(backend, pick, length):
+    def kernels(spec, target, arch):
+        if not spec.operator.startswith("scores"):
+            return cached_kernel(spec, target, arch)
+        hardware = hardware_of(target, arch)
+        choices = rule_for(spec, hardware).choices(spec, hardware)
+        knobs = {name: pick(values) for name, values in choices.items()}
+        return cached_kernel(spec, target, arch, {0: knobs})
+
+    ops = Ops(Executor(backend.target, kernels))
+    check_both_ways(ops, random_terms(backend, (2,), length, 48, torch.float16))
