@@ -3,12 +3,14 @@
 python -m pytest -p tests.rocm_on_cuda --schedules gfx942 --targets cuda
 """
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 
 from tvm_rope import compiler
 from tvm_rope.runtime import cache
+from tvm_rope.schedules import hardware_of
 
 _borrowed = []
 
@@ -19,7 +21,7 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session", autouse=True)
 def _amd_schedules(request, tmp_path_factory):
-    amd = compiler.hardware_of("rocm", request.config.getoption("schedules"))
+    amd = hardware_of("rocm", request.config.getoption("schedules"))
     folder = tmp_path_factory.mktemp("amd_schedules")  # these must never pass for cuda's kernels
     compile_kernel = compiler.compile_kernel
 
@@ -27,9 +29,10 @@ def _amd_schedules(request, tmp_path_factory):
         if target != "cuda" or spec.operator in ("attention", "entry"):
             return compile_kernel(spec, target, arch, regimes)
         _borrowed.append(spec)
-        # Any `regimes` were tuned for the NVIDIA GPU.
-        with patch.object(compiler, "hardware_of", return_value=amd):
-            return compile_kernel(spec, target, arch)
+        # Which number types exist is a matter of the code generator, not of the schedule.
+        hardware = replace(amd, machine=hardware_of(target, arch).machine)
+        with patch.object(compiler, "hardware_of", return_value=hardware):
+            return compile_kernel(spec, target, arch)  # any `regimes` were tuned for NVIDIA
 
     with (
         patch.object(compiler, "compile_kernel", compile_like_amd),

@@ -80,6 +80,13 @@ def assert_barriers_wait(function):
         assert not (instruction == "s_barrier" and in_flight)
 
 
+def assert_shared_memory_is_used(function):
+    """Its addresses must not reach instructions for global memory, as TVM's views of it do."""
+    if function.metadata[".group_segment_fixed_size"]:
+        assert any(re.match("ds_(write|store)", it) for it in function.instructions)
+        assert any(re.match("ds_(read|load)", it) for it in function.instructions)
+
+
 def assert_accesses_are_wide(function):
     """Narrower loads remain for what a thread needs only one of: a position, an angle, a slot."""
     loads, stores = function.widths("load"), function.widths("store")
@@ -118,6 +125,7 @@ def test_kernel(name, arch):
             function = code.functions[launch.function]
             assert_well_formed(launch, function, arch)
             assert_nothing_spills(function)
+            assert_shared_memory_is_used(function)
             assert_barriers_wait(function)
             if name in ALIGNED:
                 assert_accesses_are_wide(function)

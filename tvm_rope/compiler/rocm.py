@@ -15,7 +15,7 @@ from tvm.target import Target, codegen
 from ..schedules.rocm import describe
 from ..spec.kernel import Launch
 from .entry import Driver
-from .lowering import generate_device_code, lower_for_gpu
+from .lowering import collect, generate_device_code, lower_for_gpu
 from .rocm_linking import link
 
 DRIVER = Driver(10, "hipModuleLaunchKernel", "hipGetDevice", "hipSetDevice")  # 10 is kDLROCM
@@ -37,6 +37,7 @@ _PRELUDE = (
     + _BARRIER.format(scope="warp", fence="wavefront", barrier="wave")
     + '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}\n'
 )
+_SHARED_ALIGNMENT = 16
 _NO_RUNTIME_WARNINGS = (b"Unable to detect ROCm version", b"threads for AMD codegen")
 
 
@@ -52,7 +53,11 @@ def object_file(
 ) -> tuple[bytes, list[list[Launch]]]:
     with _without_warnings():
         target = _target(arch)
-    module, launches = lower_for_gpu(functions, aliases, target)
+    # TVM's code generator takes a second view of reused scratch for an address in global memory.
+    unshared = {name: it.with_attr("separate_scratch", True) for name, it in functions.items()}
+    module, launches = lower_for_gpu(unshared, aliases, target)
+    for kernel in module.functions.values():
+        _check_scratch(kernel, describe(arch).shared_bytes)
     module = tvm.IRModule({name: _fenced(kernel) for name, kernel in module.functions.items()})
     emitted = []
 
@@ -79,6 +84,22 @@ def _target(arch: str) -> Target:
             f"arch is {arch!r}; expected an AMD GPU that TVM's LLVM knows, like gfx942"
         )
     return Target({"kind": "rocm", "mcpu": arch, "thread_warp_size": describe(arch).warp_size})
+
+
+def _check_scratch(kernel: tirx.PrimFunc, shared_bytes: int) -> None:
+    """Refuses what would compile to wrong addresses, or make LLVM end the process."""
+    if any(view.buffer.scope() != "global" for view in collect(kernel.body, tirx.DeclBuffer)):
+        raise ValueError("the schedule declares a view of its scratch, which rocm cannot address")
+    buffers = [allocation.buffer for allocation in collect(kernel.body, tirx.AllocBuffer)]
+    sizes = [
+        int(buffer.shape[0]) * tvm.DataType(str(buffer.dtype)).itemsize
+        for buffer in buffers
+        if buffer.scope() == "shared"
+    ]
+    if (needed := sum(size + -size % _SHARED_ALIGNMENT for size in sizes)) > shared_bytes:
+        raise ValueError(
+            f"the schedule needs {needed} bytes of shared memory; the limit is {shared_bytes}"
+        )
 
 
 def _fenced(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
