@@ -11,6 +11,10 @@ from tvm_rope.ops import Ops
 from tvm_rope.runtime.cache import cached_kernel
 from tvm_rope.runtime.executor import Executor
 from tvm_rope.schedules import hardware_of, rule_for
+from tvm_rope.spec import ArraySpec
+from tvm_rope.spec.scores import ScoresGradientSpec, ScoresSpec
+
+BFLOAT16 = ArraySpec("bfloat16", lanes=8)
 
 
 def check_both_ways(ops, terms):
@@ -44,3 +48,10 @@ def test_extreme_knobs(backend, pick, length):
 
     ops = Ops(Executor(backend.target, kernels))
     check_both_ways(ops, random_terms(backend, (2,), length, 48, torch.float16))
+
+
+@pytest.mark.parametrize(
+    "spec", [ScoresSpec(*[BFLOAT16] * 4, gradual=True), ScoresGradientSpec(BFLOAT16)]
+)
+def test_bfloat16_compiles_for_gpus_that_lack_it(spec):
+    assert cached_kernel(spec, "cuda", "sm_75").code.startswith(b"\x7fELF")

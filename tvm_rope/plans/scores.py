@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..slots import Slots, slots_for
-from ..spec import FLOATS
+from ..spec import FLOATS, ArraySpec
 from ..spec.plan import ArrayInfo, Options, Plan
 from ..spec.scores import MIN_GRADUAL_WIDTH, ScoresSpec
 from . import Scalars, require_dtype, require_shape
@@ -38,7 +38,7 @@ def plan(options: Options, arrays: Mapping[str, ArrayInfo], target: str) -> Plan
         return Plan(None, ("out",), fresh=fresh, written=written)
 
     merged = merge_leading({**arrays, **fresh}, scalars)
-    specs = {}
+    specs: dict[str, ArraySpec] = {}
     for group in filter(None, (["c2c", "out"], terms)):
         lanes = whole_lanes([merged[name] for name in group])
         specs |= {name: scalars.array(name, merged[name], lanes) for name in group}

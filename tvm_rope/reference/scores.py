@@ -24,7 +24,7 @@ def slot(distance: int, span: int, max_distance: int | None) -> int:
 
 def scores(c2c: Any, c2p: Any, p2c: Any, scale: float, max_distance: int | None) -> np.ndarray:
     total = values(c2c).astype(np.float64)
-    queries, keys = np.indices(total.shape[-2:], sparse=True)
+    queries, keys = np.indices((total.shape[-1],) * 2, sparse=True)
     for term, owners in ((c2p, queries), (p2c, keys)):
         if term is not None:
             slots = _slot_matrix(total.shape[-1], term.shape[-1] // 2, max_distance)

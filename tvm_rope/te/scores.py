@@ -185,7 +185,7 @@ class _Scores:
             _Side("key", "p2c", self.left, columns, rows, lambda j, n: slot(n, j)),
         ]
         sides = [side for side in sides if side.array in self.arrays]
-        sources = [partial(self.element, side) for side in sides]
+        sources: list[Lookup] = [partial(self.element, side) for side in sides]
         if tiling.window_run:
             fetched = [self.fetch(side) for side in sides]
             sources = [self.assemble(*each) for each in zip(sides, fetched, strict=True)]

@@ -139,9 +139,11 @@ class _Gradient:
 
             def add_inner(b: Expr) -> None:
                 low, count = clip(edges[b, 0], edges[b, 1])
-                with T.serial(kernel.index(0), count, unroll=False) as step:
-                    with (T.vectorized if strips.across_owners else T.unroll)(*every_owner) as o:
-                        store(inner, [b, o], inner[b, o] + term(o, low + step))
+                with (
+                    T.serial(kernel.index(0), count, unroll=False) as step,
+                    (T.vectorized if strips.across_owners else T.unroll)(*every_owner) as o,
+                ):
+                    store(inner, [b, o], inner[b, o] + term(o, low + step))
 
             def add_outer(owner: Expr, part: Expr) -> None:
                 for which, (low, count) in enumerate(

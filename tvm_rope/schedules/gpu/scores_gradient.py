@@ -43,6 +43,8 @@ def _strips(spec: ScoresGradientSpec, hardware: Hardware, knobs: Knobs) -> Strip
     owners, window = knobs["owners"], knobs["window"]
     threads = min(knobs["threads"], hardware.max_threads)
     run = min(spec.grad.lanes, hardware.max_lanes)
+    if hardware.target == "cuda" and hardware.machine.storage(spec.grad.dtype) == "uint16":
+        run = min(run, 4)  # TVM prints invalid CUDA for a vector of eight 16-bit zeros
     itemsize = shared_itemsize(spec.grad.dtype, hardware)
     # Each side has a padded window, and two sums per thread.
     side_bytes = hardware.shared_bytes // 2 - 2 * threads * max(itemsize, 4)
