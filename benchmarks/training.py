@@ -1,6 +1,7 @@
 """RoPE's forward plus backward pass in eager mode, and the cost of one call on the host."""
 
 import argparse
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from tvm_rope import Frequencies, RMSNorm, Table, compat
 from . import report, timing
 
 Q_HEADS, K_HEADS, HEAD_DIM, EPS = 32, 8, 128, 1e-6
+SAMPLES, LAYERS = 5, 16
 FREQUENCIES = Frequencies(HEAD_DIM, base=1e6)
 Rotation = Callable[..., Any]
 
@@ -65,7 +67,9 @@ def rotations(tokens: int, device: str, normed: bool) -> dict[str, Rotation]:
     return rivals
 
 
-def training_row(tokens: int, device: str, normed: bool) -> report.Row:
+def training_row(tokens: int, device: str, normed: bool, layers: int) -> report.Row:
+    """Microseconds per layer. A model starts autograd's engine once for all of its layers."""
+
     def step_of(rotate: Rotation) -> timing.Call:
         """Each rival has tensors of its own, since Liger overwrites its inputs and gradients."""
         torch.manual_seed(0)
@@ -77,24 +81,33 @@ def training_row(tokens: int, device: str, normed: bool) -> report.Row:
             1 + torch.randn(HEAD_DIM, device=device).bfloat16() / 8 for _ in range(2 * normed)
         ]
         inputs = [each.requires_grad_() for each in (q, k, *weights)]
-        return lambda: torch.autograd.grad(rotate(*inputs), inputs, upstream)
+
+        def step() -> Any:
+            heads = q, k
+            for _ in range(layers):
+                heads = rotate(*heads, *weights)
+            return torch.autograd.grad(heads, inputs, upstream)
+
+        return step
 
     steps = {name: step_of(rotate) for name, rotate in rotations(tokens, device, normed).items()}
     expected = steps["PyTorch"]()
     for name, step in steps.items():
         for got, wanted in zip(step(), expected, strict=True):
             error = (got.float() - wanted.float()).norm() / wanted.float().norm()
-            assert error < 2**-6, f"{name} is off by {error:.1e}"
+            assert error < layers * 2**-6, f"{name} is off by {error:.1e}"
     if not normed:
         steps["Autograd alone"] = step_of(Nothing.apply)
-    times = timing.wall_times(steps, device)
+    # Waking autograd's thread takes a varying time, so one sample of a few rounds is not enough.
+    samples = [timing.wall_times(steps, device) for _ in range(SAMPLES if layers == 1 else 1)]
+    times = {name: statistics.median(it[name] for it in samples) / layers for name in steps}
     peer = times.get("Liger", times["PyTorch"])
-    return {"Tokens": tokens, **times, "Speed-up": peer / times["tvm_rope"]}
+    return {"Tokens": tokens, "Layers": layers, **times, "Speed-up": peer / times["tvm_rope"]}
 
 
 def call_rows(device: str) -> Iterator[report.Row]:
     """In-place calls on 32 tokens of a fused QKV buffer."""
-    tokens, layers = 32, 16
+    tokens = 32
     qkv = torch.randn(tokens, Q_HEADS + 2 * K_HEADS, HEAD_DIM, device=device).bfloat16()
     q, k, _ = qkv.split((Q_HEADS, K_HEADS, K_HEADS), dim=1)
     flat_q, flat_k, ids = q.flatten(1), k.flatten(1), torch.arange(tokens, device=device)
@@ -114,14 +127,14 @@ def call_rows(device: str) -> Iterator[report.Row]:
             ids, flat_q, flat_k, HEAD_DIM, cache
         ),
         "one": lambda: compiled(qkv, 1),
-        "many": lambda: compiled(qkv, 1 + layers),
+        "many": lambda: compiled(qkv, 1 + LAYERS),
     }
     if device == "cuda":
         from flashinfer.rope import apply_rope_with_cos_sin_cache_inplace as flashinfer
 
         calls["FlashInfer"] = lambda: flashinfer(ids, flat_q, flat_k, HEAD_DIM, cache)
     times = timing.wall_times(calls, device)
-    times["`rope` inside a compiled graph"] = (times.pop("many") - times.pop("one")) / layers
+    times["`rope` inside a compiled graph"] = (times.pop("many") - times.pop("one")) / LAYERS
     return ({"Call": name, "Microseconds": time} for name, time in times.items())
 
 
@@ -131,12 +144,16 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     device, tables = arguments.device, arguments.tables or ("rope", "norm", "calls")
-    sizes = (1, 32, 256, 2048, 16384) if device == "cuda" else (1, 32, 256, 2048)
+    largest = 16384 if device == "cuda" else 2048
+    cases = {
+        "rope": [(1, 1), (32, 1), (256, 1), (largest, 1), (256, LAYERS)],
+        "norm": [(256, 1), (largest, 1)],
+    }
     for table in tables:
         if table == "calls":
             rows = call_rows(device)
         else:
-            rows = (training_row(tokens, device, table == "norm") for tokens in sizes)
+            rows = (training_row(size, device, table == "norm", n) for size, n in cases[table])
         report.publish(f"training_{table}_{device}", rows, device)
 
 

@@ -1,10 +1,13 @@
 """torch.compile, autocast, inference mode, CUDA graphs and `opcheck`."""
 
+import re
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
+import torch._functorch.config
+import torch._inductor.config
 from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
@@ -33,12 +36,20 @@ from tvm_rope import Angles, Frequencies, Grid, KVCache, Positions, RMSNorm, Tab
 def fresh_compiler():
     torch.compiler.reset()
     # PyTorch's caches would keep a traced backward pass after its code here has changed.
-    with torch.compiler.config.patch(force_disable_caches=True):
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        torch._inductor.config.patch(fx_graph_cache=False),
+    ):
         yield
 
 
 def traced(function, **options):
     return torch.compile(function, fullgraph=True, **{"backend": "aot_eager"} | options)
+
+
+def assert_no_copy(code):
+    assert re.search(r"^ +torch.ops.tvm_rope.\w+_.default\(", code, re.MULTILINE)
+    assert not re.search(r"cpp_fused|triton_poi|^[^#]*\.copy_\(", code, re.MULTILINE)
 
 
 def engine_step(qkv, ids, weight, k_cache, v_cache, inplace=True):
@@ -142,8 +153,45 @@ def test_rotating_views_of_a_fused_buffer_adds_no_copy(step, dynamic, torch_devi
     compiled = traced(layer, backend="inductor", dynamic=dynamic)
     found, (code,) = run_and_get_code(compiled, *data, *ours)
     torch.testing.assert_close((found, ours), (layer(*data, *theirs), theirs))
-    assert "torch.ops.tvm_rope.rope_.default(" in code
-    assert not [word for word in ("cpp_fused", "triton_poi", ".copy_(") if word in code]
+    assert_no_copy(code)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_views_with_offsets_are_written_where_they_are(dynamic, torch_device):
+    """The input starts inside its buffer, and the caches' offsets depend on their sizes."""
+
+    def step(qkv, ids, weight, layers):
+        engine_step(qkv, ids, weight, layers[1, 0], layers[1, 1])
+
+    def run(function, length):
+        buffer, ids, weight = engine_inputs(torch_device, length + 1)[:3]
+        layers = buffer.new_zeros(3, 2, ROWS + length, 1, WIDTH)
+        function(buffer[1:], ids[1:], weight, layers)
+        return buffer, layers
+
+    compiled = traced(step, backend="inductor", dynamic=dynamic)
+    found, (code,) = run_and_get_code(run, compiled, LENGTH)
+    assert_same(found, run(step, LENGTH))
+    assert_no_copy(code)
+    if dynamic:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_same(run(compiled, 9), run(step, 9))
+
+
+def test_a_float8_cache_with_scales_of_both_kinds(torch_device):
+    def step(qkv, ids, cache, number, array):
+        q, k, v = qkv.split((2, 1, 1), dim=1)
+        return rotate(q, k, ids, kv_cache=KVCache(*cache.unbind(), v, ids, number, array))
+
+    def run(function, number):
+        qkv, ids = engine_inputs(torch_device)[:2]
+        cache = torch.zeros(2, ROWS, 1, WIDTH, device=torch_device).to(torch.float8_e4m3fn)
+        array = torch.tensor([2.0], device=torch_device)
+        return function(qkv.float(), ids, cache, number, array), cache.float()
+
+    compiled = traced(step, dynamic=True)
+    for number in (0.5, 0.25):
+        assert_same(run(compiled, number), run(step, number))
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -19,10 +19,10 @@ from ..runtime.executor import Executor
 from ..spec.plan import Arrays, Options
 from .signature import FORWARD_MODE, decode, encode
 from .tensors import as_tensors, has_tangent, is_recorded, without_subclasses
+from .views import LIBRARY, TAGS, protect_views
 
 Tensors = Sequence[Tensor]
 
-_LIBRARY = torch.library.Library("tvm_rope", "FRAGMENT")
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 # The key sets of calls that nothing but the kernel itself has yet to see.
 _ONLY_BACKEND = {
@@ -75,6 +75,7 @@ class Operator:
         arguments = "str signature, SymInt[] integers, Tensor[] read"
         self._functional = self._define(self.name, f"({arguments}) -> Tensor[]")
         self._writing = self._define(f"{self.name}_", f"({arguments}, Tensor(a!)[] written) -> ()")
+        protect_views(self._writing, self._kernel)
 
     def __call__(
         self, executor: Executor, options: Options, arrays: Arrays, offset: int = 0
@@ -112,13 +113,12 @@ class Operator:
         )
 
     def _define(self, name: str, schema: str) -> Any:
-        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-        _LIBRARY.define(name + schema, tags=tags)
+        LIBRARY.define(name + schema, tags=TAGS)
         operator = getattr(torch.ops.tvm_rope, name).default
-        _LIBRARY.impl(operator, self._kernel, "CompositeExplicitAutograd")
-        _LIBRARY.impl(operator, self._autograd, "Autograd", with_keyset=True)
-        torch.library.register_fake(operator, self._fake, lib=_LIBRARY)
-        torch.library.register_vmap(operator, self._vmap, lib=_LIBRARY)
+        LIBRARY.impl(operator, self._kernel, "CompositeExplicitAutograd")
+        LIBRARY.impl(operator, self._autograd, "Autograd", with_keyset=True)
+        torch.library.register_fake(operator, self._fake, lib=LIBRARY)
+        torch.library.register_vmap(operator, self._vmap, lib=LIBRARY)
         return operator
 
     def _kernel(

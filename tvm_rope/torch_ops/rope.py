@@ -87,7 +87,9 @@ class _Rotation(torch.autograd.Function):
         arrays = {"q": q} if k is None else {"q": q, "k": k}
         if names:
             arrays.update(zip(names, ctx.saved_tensors))  # noqa: B905 (the check is slow)
-        q, k = executor.call("rope", _with(options, _ADJOINT, not options[_ADJOINT]), arrays, offset)
+        q, k = executor.call(
+            "rope", _with(options, _ADJOINT, not options[_ADJOINT]), arrays, offset
+        )
         return q, k, None
 
 
