@@ -67,7 +67,8 @@ class Grid:
 
 
 def is_array(value: object) -> bool:
-    return hasattr(value, "__dlpack__")
+    # torch.compile cannot ask a symbolic number for its attributes.
+    return not isinstance(value, int | float) and hasattr(value, "__dlpack__")
 
 
 def is_symbol(value: object) -> bool:

@@ -54,7 +54,7 @@ def flatten(
     arrays = {"q": q} if k is None else {"q": q, "k": k}
     if isinstance(angles, _SOURCES):
         sources: tuple[Any, ...] = (angles._options,)
-        arrays.update(angles._arrays)
+        arrays |= angles._arrays
     else:
         sources = _add_sections(arrays, angles)
 

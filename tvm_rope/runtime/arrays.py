@@ -154,12 +154,12 @@ if torch:
             or _forward_ad._current_level >= 0
         )
 
-    def torch_must_see(arrays: list[Array]) -> Any:
+    def torch_must_see(arrays: tuple[Array, ...]) -> Any:
         if torch_is_watching():
             return any(isinstance(array, Tensor) for array in arrays)
-        return _is_grad_enabled() and _any_requires_grad(*arrays)
+        return _any_requires_grad(*arrays) and _is_grad_enabled()
 
 else:
 
-    def torch_must_see(arrays: list[Array]) -> Any:
+    def torch_must_see(arrays: tuple[Array, ...]) -> Any:
         return False

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from operator import itemgetter
 from typing import Any
 
 from ..spec import Spec
@@ -14,11 +15,11 @@ from .launcher import Kernels, Launcher, Run, launcher_for
 from .native import NativeRun
 from .overlap import Overlaps
 
-_increment_version = torch and torch._C._increment_version
+Values = tuple[Any, ...]
 
 
 class Bound:
-    """Its methods take a call's values: the given arrays, then the fresh ones."""
+    """A call's values are the given arrays, then the fresh ones."""
 
     guarded: Run
     """Like `run`, but returns `MISMATCH` unless the arrays fit the plan. Set by `arm`."""
@@ -49,8 +50,9 @@ class Bound:
         self.check, self.overlaps = plan.check, Overlaps(plan, self._infos)
         self.allocators = [allocator(info, first) for info in plan.fresh.values()]
         names = [*arrays, *plan.fresh]
-        self._written = [names.index(it) for it in plan.written if isinstance(arrays[it], Tensor)]
-        self._results = [-1 if name is None else names.index(name) for name in plan.results]
+        written = [it for it in plan.written if isinstance(arrays[it], Tensor)]
+        self.written_tensors = _picker(names, written) if written else None
+        self.results = _picker(names, plan.results)
         self._guard: Guard | None = None
         self.run: Run | None = None
         if plan.spec:
@@ -60,14 +62,6 @@ class Bound:
                 return kernels(spec, chosen, arch)
 
             self.run = self.launcher.bind(find(plan.spec), plan, names, device, find)
-
-    def finish(self, values: list[Any]) -> tuple[Any, ...]:
-        """Tells autograd what was written, and picks the results."""
-        values.append(None)
-        pick = values.__getitem__
-        if self._written:
-            _increment_version([*map(pick, self._written)])
-        return (*map(pick, self._results),)
 
     def arm(self, values: Sequence[Any], addresses: Sequence[int]) -> bool:
         """Makes `guarded` accept calls like this one, which has been checked, if it can."""
@@ -80,6 +74,13 @@ class Bound:
             self.guarded, self._guard = self.run.behind(guard.words), guard
         self._guard.allow(addresses)
         return True
+
+
+def _picker(names: list[str], wanted: Sequence[str | None]) -> Callable[[Values], Values]:
+    places = [None if name is None else names.index(name) for name in wanted]
+    if None in places or len(places) < 2:
+        return lambda values: tuple([None if at is None else values[at] for at in places])
+    return itemgetter(*places)
 
 
 @functools.cache

@@ -19,12 +19,14 @@ from .arrays import (
     borrow,
     export_numpy,
     hand_back,
+    torch,
     torch_must_see,
 )
 from .bound import Bound
 from .launcher import Kernels
 
 _MAX_PLANS = 4096
+_increment_version = torch and torch._C._increment_version
 Key = tuple[Any, ...]
 
 
@@ -44,7 +46,7 @@ class Executor:
         self, operator: str, options: Options, arrays: Arrays, offset: int = 0, direct: bool = False
     ) -> tuple[Any, ...]:
         """The plan's results. `direct` launches even where PyTorch would have to see the call."""
-        values = [*arrays.values()]
+        values = (*arrays.values(),)
         if not direct and torch_must_see(values):
             return self.through_torch(operator, options, arrays, offset)
         hint = None
@@ -55,35 +57,32 @@ class Executor:
             if bound.check:
                 bound.check(arrays, offset)
             for allocate in bound.allocators:
-                values.append(allocate(first))
+                values += (allocate(first),)
             status = bound.guarded(offset, *values)
         except Exception:  # nothing has run, and the long way names any real fault
             status = MISMATCH
-        if not status:
-            return bound.finish(values)
-        if status != MISMATCH:
+        if status == MISMATCH:
+            if not all(map(_is_plain, arrays.values())):
+                return self._indirectly(operator, options, arrays, offset, direct)
+            bound, values, status = self._inspect(operator, options, arrays, offset, hint)
+        if status:
             raise bound.launcher.error(status)
-        return self._inspect(operator, options, arrays, offset, direct, hint)
+        if bound.written_tensors:
+            _increment_version(bound.written_tensors(values))
+        return bound.results(values)
 
     def through_torch(
         self, operator: str, options: Options, arrays: Arrays, offset: int
     ) -> tuple[Any, ...]:
-        from .. import torch_ops
+        import tvm_rope.torch_ops as torch_ops  # a relative import takes a microsecond longer
 
         return torch_ops.call(self, operator, options, arrays, offset)
 
     def _inspect(
-        self,
-        operator: str,
-        options: Options,
-        arrays: Arrays,
-        offset: int,
-        direct: bool,
-        hint: Key | None,
-    ) -> tuple[Any, ...]:
-        values = [*arrays.values()]
-        if not all(map(_is_plain, values)):
-            return self._indirectly(operator, options, arrays, offset, direct)
+        self, operator: str, options: Options, arrays: Arrays, offset: int, hint: Key | None
+    ) -> tuple[Bound, tuple[Any, ...], int]:
+        """Runs a call the long way. Returns its plan, its values and the launch's status."""
+        values = (*arrays.values(),)
         signatures, addresses, passed = zip(*map(_inspect_array, arrays, values), strict=True)
         key = (operator, options, *arrays, *signatures)
         try:
@@ -106,9 +105,7 @@ class Executor:
             self._guesses[hint] = bound
         fresh = [allocate(values[0]) for allocate in bound.allocators]
         exported = [export_numpy(it) if type(it) is np.ndarray else it for it in fresh]
-        if bound.run and (status := bound.run(offset, *passed, *exported)):
-            raise bound.launcher.error(status)
-        return bound.finish(values + fresh)
+        return bound, (*values, *fresh), bound.run(offset, *passed, *exported) if bound.run else 0
 
     def _indirectly(
         self, operator: str, options: Options, arrays: Arrays, offset: int, direct: bool

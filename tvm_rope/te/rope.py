@@ -225,7 +225,7 @@ class _Heads:
         return [buffer[t] for buffer in self.token] or [t]
 
     def _groups(self, head: Expr) -> Iterator[tuple[HeadsSpec, Expr]]:
-        """Each of q, k and v with the head's index in it, inside the branch where it owns `head`."""
+        """Each of q, k and v with the head's index in it, inside the branch that owns `head`."""
 
         def branches(groups: tuple[HeadsSpec, ...], first: int) -> Iterator[tuple[HeadsSpec, Expr]]:
             if len(groups) == 1:

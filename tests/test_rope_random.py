@@ -1,0 +1,33 @@
+"""Seeded property tests across the cross product of RoPE's options."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rope_cases import Case
+
+import tvm_rope.plans.rope
+
+KERNELS = {"llvm": 70, "vulkan": 24}
+
+
+@pytest.mark.parametrize("kernel_seed", range(max(KERNELS.values())))
+def test_any_call_agrees_with_the_reference_and_touches_nothing_else(backend, kernel_seed):
+    if kernel_seed >= KERNELS.get(backend.target, 70):
+        pytest.skip("a software renderer compiles too slowly for more")
+
+    @settings(max_examples=4)
+    @given(st.integers(0, 2**32))
+    def check(call_seed):
+        Case(backend, kernel_seed, call_seed).check()
+
+    check()
+
+
+@pytest.mark.parametrize("kernel_seed", range(KERNELS["vulkan"]))
+def test_the_kernel_itself_withstands_hostile_indices(backend, kernel_seed, monkeypatch):
+    """As on a GPU, where the host never sees them: NaN for a bad position, no write for a slot."""
+    monkeypatch.setattr(tvm_rope.plans.rope, "bounds_check", lambda *_: None)
+    for remembered in ("_plans", "_guesses"):
+        monkeypatch.setattr(backend.ops._executor, remembered, {})
+    for call_seed in range(3):
+        Case(backend, kernel_seed, call_seed, hostile=True).check()
