@@ -62,7 +62,6 @@ def plan(options: Options, arrays: Mapping[str, ArrayInfo], target: str) -> Plan
         positions,
         angles.specs,
         batched=len(token_shape) == 2,
-        heads_outermost=call.layout == "bhsd",
         style=call.style,
         nope_first=bool(call.nope_first) and angles.rotary_dim * len(angles.specs) < head_dim,
         adjoint=bool(call.adjoint),

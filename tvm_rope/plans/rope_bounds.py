@@ -14,7 +14,7 @@ from . import Scalars
 
 Check = Callable[[Arrays, int], None]
 Extremes = Callable[[Arrays, int], tuple[int, int]]
-_FEW = 64  # up to here, Python's min and max take less time than NumPy's
+_FEW = 24  # up to here, Python's min and max take less time than NumPy's
 
 
 def bounds_check(spec: RopeSpec, infos: Mapping[str, ArrayInfo], scalars: Scalars) -> Check | None:
@@ -84,22 +84,24 @@ def _position_extremes(spec: RopeSpec, infos: Mapping[str, ArrayInfo], length: i
     used_axes = sorted(set(source.axes or ()))
 
     def of_packed(arrays: Arrays, offset: int) -> tuple[int, int]:
-        lengths = _sequence_lengths(_values(arrays["cu_seqlens"]), length)
+        lengths, longest = _sequence_lengths(_values(arrays["cu_seqlens"]), length)
         if not source.offsets:
-            return offset, offset + int(lengths.max()) - 1
-        first = np.broadcast_to(_values(arrays["offsets"]), lengths.shape)[lengths > 0]
-        return int(first.min()), max(
-            int(first.max()), int((first + lengths[lengths > 0]).max()) - 1
-        )
+            return offset, offset + longest - 1
+        first, used = _values(arrays["offsets"]), lengths.nonzero()
+        first = first[used] if first.size > 1 else first
+        # In float64, which cannot wrap around and is exact near any table.
+        last = np.add(first, lengths[used], dtype=np.float64)
+        return _extremes(first)[0], _extremes(last)[1] - 1
 
     def of_sums(arrays: Arrays, offset: int) -> tuple[int, int]:
         ids = _values(arrays["ids"])
         if source.axes:
-            ids = ids.reshape(len(ids), -1, length)[used_axes]
+            ids = ids.reshape(len(ids), -1, length)
+            ids = ids[used_axes] if len(used_axes) < len(ids) else ids
         if source.offsets:
-            # In float64, which cannot wrap around and is exact near any table.
             ids = np.add(ids, _values(arrays["offsets"]), dtype=np.float64)
-        return int(ids.min()) + offset, int(ids.max()) + offset
+        low, high = _extremes(ids)
+        return low + offset, high + offset
 
     if source.cu_seqlens:
         return of_packed
@@ -115,13 +117,16 @@ def _position_extremes(spec: RopeSpec, infos: Mapping[str, ArrayInfo], length: i
     return of_one_array
 
 
-def _sequence_lengths(starts: np.ndarray, tokens: int) -> np.ndarray:
-    if starts[0] != 0 or starts[-1] != tokens or (starts[1:] < starts[:-1]).any():
+def _sequence_lengths(starts: np.ndarray, tokens: int) -> tuple[np.ndarray, int]:
+    """Each sequence's length, and the longest."""
+    lengths = np.subtract(starts[1:], starts[:-1], dtype=np.int64)
+    shortest, longest = _extremes(lengths)
+    if starts.item(0) != 0 or starts.item(-1) != tokens or shortest < 0 or longest > tokens:
         raise IndexError(
             f"cu_seqlens is {np.array2string(starts, threshold=12)}; expected it to run from 0 "
             f"to the number of tokens, {tokens}, without decreasing"
         )
-    return np.subtract(starts[1:], starts[:-1], dtype=np.int64)
+    return lengths, longest
 
 
 def _extremes_of(info: ArrayInfo) -> Callable[[Array], tuple[int, int]]:
@@ -134,12 +139,16 @@ def _extremes_of(info: ArrayInfo) -> Callable[[Array], tuple[int, int]]:
         return min(map(min, rows)), max(map(max, rows))
 
     def of_many(array: Array) -> tuple[int, int]:
-        values = _values(array)
-        return int(values.min()), int(values.max())
+        return _extremes(_values(array))
 
     if info.size > _FEW or not info.shape:
         return of_many
     return of_few if len(info.shape) == 1 else of_few_rows
+
+
+def _extremes(values: np.ndarray) -> tuple[int, int]:
+    """`min` and `max` each take a microsecond longer to start than these."""
+    return int(values.item(values.argmin())), int(values.item(values.argmax()))
 
 
 def _values(array: Array) -> np.ndarray:

@@ -62,8 +62,6 @@ class RopeSpec(Spec):
     positions: PositionSpec
     angles: tuple[AngleSpec, ...]
     batched: bool = False
-    heads_outermost: bool = False
-    """Whether q's tokens lie closer together in memory than its heads."""
     style: str = "neox"
     nope_first: bool = False
     adjoint: bool = False

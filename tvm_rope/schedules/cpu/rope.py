@@ -16,19 +16,22 @@ from ..rope_blocks import (
     unroll_below,
     vectorize_channels,
 )
+from .rope_vectors import in_powers_of_two
 
 _UNROLLED_CHUNKS = 8
 
 
 def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
-    tokens = 16 if spec.heads_outermost else 1
-    return {0: {"pairs": hardware.vector_bytes // 4, "tokens": tokens, "thread_bytes": 128 << 10}}
+    vectors = 2 if spec.style == "neox" and not spec.normed else 1
+    return {
+        0: {"pairs": vectors * hardware.vector_bytes // 4, "tokens": 1, "thread_bytes": 128 << 10}
+    }
 
 
 def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
     return {
-        "pairs": [4, 8, 16, 32],
-        "tokens": [1, 2, 4, 16],
+        "pairs": [8, 16, 32, 64],
+        "tokens": [1, 2, 4],
         "thread_bytes": [32 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10],
     }
 
@@ -36,7 +39,7 @@ def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
 def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     sch = s_tir.Schedule(define(spec, hardware.machine))
     _apply(sch, spec, hardware, knobs)
-    return scheduled_function(sch)
+    return in_powers_of_two(scheduled_function(sch), hardware.vector_bytes // 4)
 
 
 def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> None:
@@ -45,7 +48,7 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
     store = sch.get_sblock("store")
     token, head = sch.get_loops(store)[:2]
     chunk = split_pairs(sch, spec, store, width)[0]
-    # Tokens inside heads, so that dense bhsd memory is walked in order.
+    # Tokens inside heads: more than one at a time suits dense bhsd memory.
     tile, token = sch.split(token, [None, knobs["tokens"]])
     sch.reorder(head, token)
     sch.parallel(tile)
@@ -64,7 +67,7 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
 
     depth = len(sch.get_loops(store)) - 2
     for name in names & {"store", *per_chunk}:
-        if name == "round" and not spec.rest and 4 * width <= hardware.vector_bytes:
+        if name == "round" and not spec.rest and 4 * width == hardware.vector_bytes:
             # Both members at once fill a vector of 16-bit lanes.
             sch.vectorize(sch.fuse(*sch.get_loops(sch.get_sblock(name))[-2:]))
         else:
@@ -100,6 +103,6 @@ def _vectorize_norm(sch: s_tir.Schedule, spec: RopeSpec, width: int) -> None:
 
 
 def _vector_width(run: int, preferred: int) -> int:
-    """LLVM splits a vector of any length, so an odd width beats a needlessly short one."""
+    """An odd width is cut into long vectors later, which beats needlessly short ones."""
     power_of_two = math.gcd(run, preferred)
     return power_of_two if 2 * power_of_two >= preferred else largest_divisor(run, 4 * preferred)
