@@ -120,7 +120,8 @@ def test_nan_reaches_the_rows_that_read_it_and_no_others(fused, name):
 
 @pytest.mark.parametrize("direction", [1, -1])
 def test_scores_that_keep_rising_or_falling(fused, direction):
-    q, k, v, pos_key, pos_query = arrays = fused.inputs(640, batch=1)
+    # Whole numbers, so that rounding plays no part in the scores.
+    q, k, _, pos_key, pos_query = arrays = [x.round() for x in fused.inputs(640, batch=1)]
     q[..., 0], pos_key[..., 0], pos_query[..., 0] = 32, 0, 0
     k[..., 0] = direction * torch.arange(640) / 8
     fused.check(arrays)

@@ -106,6 +106,10 @@ def registers(count: int, dtype: str) -> Buffer:
     return T.alloc_buffer((count,), dtype, scope="local", layout=None)
 
 
+def assign(element: ir.TensorLoad, value: Expr) -> None:
+    T.buffer_store(element.source, value, list(element.indices))
+
+
 def keep(value: Expr) -> Expr:
     """Computes a value here, once. TVM would copy a `Bind` of an integer into each of its uses."""
     register = registers(1, value.ty.dtype)

@@ -26,7 +26,7 @@ def define(spec: AttentionSpec, machine: Machine, tiling: Tiling) -> tirx.PrimFu
     def write(value: Expr, *at: Expr) -> None:
         store(out, [kernel.index(index) for index in at], narrow(value, spec.out.dtype, machine))
 
-    mask = spec.mask and reader("mask", spec.mask, (batch, length))
+    mask = reader("mask", spec.mask, (batch, length)) if spec.mask else None
     operands = Operands(
         batch=batch.astype("int32"),
         heads=heads.astype("int32"),
@@ -38,9 +38,9 @@ def define(spec: AttentionSpec, machine: Machine, tiling: Tiling) -> tirx.PrimFu
         q=reader("q", spec.q, tokens),
         k=reader("k", spec.k, tokens),
         v=reader("v", spec.v, tokens),
-        pos_key=spec.pos_key and reader("pos_key", spec.pos_key, positions),
-        pos_query=spec.pos_query and reader("pos_query", spec.pos_query, positions),
-        keeps=mask and (lambda sample, token: mask(sample, token) != 0.0),
+        pos_key=reader("pos_key", spec.pos_key, positions) if spec.pos_key else None,
+        pos_query=reader("pos_query", spec.pos_query, positions) if spec.pos_query else None,
+        keeps=(lambda sample, token: mask(sample, token) != 0.0) if mask else None,
         write=write,
     )
     kernel.statement(lambda: attend(operands, tiling))

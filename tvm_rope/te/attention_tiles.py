@@ -20,6 +20,8 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx import Buffer, Expr
 from tvm.tirx.script import builder as T
 
+from .builder import when
+
 Formula = Callable[..., Expr]
 ZERO = tirx.const(0.0, "float32")
 HEADROOM = 8.0
@@ -76,14 +78,16 @@ class _Task:
     def run(self) -> None:
         x, rows, dim = self.x, self.tiling.queries, self.x.head_dim
         live, count = self.liveness("query", self.first_query, rows)
-        with _when(count > 0):
+        with when(count > 0):
             self.visit_keys()
         inverse = _fill("inverse", (rows,), lambda i: 1.0 / self.total[i])
-        _update("normalise", self.context, lambda i, d: self.context[i, d] * inverse[i])
+        kept = _fill("kept", (rows,), lambda i: live[i].astype("float32"))
         result = _fill(
-            "result", (rows, dim), lambda i, d: tirx.Select(live[i] != 0, self.context[i, d], ZERO)
+            "result",
+            (rows, dim),
+            lambda i, d: tirx.Select(kept[i] > 0, self.context[i, d] * inverse[i], ZERO),
         )
-        with _block("store", (rows, dim)) as (i, d), _when(self.first_query + i < x.length):
+        with _block("store", (rows, dim)) as (i, d), when(self.first_query + i < x.length):
             x.write(result[i, d], self.sample, self.head, self.first_query + i, d)
 
     def visit_keys(self) -> None:
@@ -103,7 +107,7 @@ class _Task:
         with T.serial(0, 2) as side:
             begin = T.Bind(tirx.Select(side == 0, 0, near_end))
             end = T.Bind(tirx.Select(side == 0, near_begin, tiles))
-            with _when(begin < end):
+            with when(begin < end):
                 slot = T.Bind(x.slot(tirx.Select(side == 0, x.reach, -x.reach)))
                 self.far_keys(*self.fold(queries, slot), begin, end)
 
@@ -115,12 +119,12 @@ class _Task:
         keys = self.tiling.keys
         with T.serial(begin, end, annotations={"keys": name}) as tile:
             live, count = self.liveness("key", tile * keys, keys)
-            with _when(count > 0):
+            with when(count > 0):
                 self.keys = self.load("keys", self.x.k, tile * keys, keys)
                 values = self.load("values", self.x.v, tile * keys, keys)
                 yield tile * keys
                 scores, hidden = self.scores, tirx.const(-math.inf, "float32")
-                with _when(count < keys):
+                with when(count < keys):
                     _update(
                         "mask", scores, lambda i, j: tirx.Select(live[j] != 0, scores[i, j], hidden)
                     )
@@ -223,7 +227,7 @@ class _Task:
 
         overdue = _allocate("overdue", (1,), "int32")
         _reduce("overdue", overdue, rows[0], tirx.Max, is_overdue, lambda _: tirx.const(0))
-        with _when(overdue[0] > 0):
+        with when(overdue[0] > 0):
             raised = _fill("raised", rows, lambda i: tirx.max(shift[i], exponent(i)))
             decay = _fill("decay", rows, lambda i: tirx.exp2(shift[i] - raised[i]))
             _update("raise_shift", shift, lambda i: raised[i])
@@ -277,12 +281,6 @@ def _allocate(name: str, shape: Sequence[int], dtype: str = "float32") -> Buffer
     tile = T.sblock_alloc_buffer(list(shape), dtype)
     IRBuilder.name(name, tile)
     return tile
-
-
-@contextmanager
-def _when(condition: Expr) -> Iterator[None]:
-    with T.If(condition), T.Then():
-        yield
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Disentangled attention on a CPU: threads take tiles of queries, and products stay in registers."""
+"""Disentangled attention on a CPU: threads take tiles of queries, and sums stay in registers."""
 
 from tvm import tirx
 
@@ -13,7 +13,7 @@ from .attention_vectors import Vectors
 def defaults(spec: AttentionSpec, hardware: Hardware) -> Regimes:
     # AVX-512 has 32 vector registers, and the narrower x86 sets have 16.
     rows = 8 if hardware.vector_bytes == 64 else 4
-    return {0: {"queries": 128, "keys": 128, "vectors": 2, "rows": rows}}
+    return {0: {"queries": 64, "keys": 64, "vectors": 2, "rows": rows}}
 
 
 def choices(spec: AttentionSpec, hardware: Hardware) -> dict[str, list[int]]:

@@ -17,12 +17,22 @@ from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr, Var
 from tvm.tirx.script import builder as T
 
-from ..attention_blocks import Block, Lowering, find, is_call, map_loads, shape_of, substitute
+from ..attention_blocks import (
+    Block,
+    Lowering,
+    assign,
+    find,
+    is_call,
+    map_loads,
+    shape_of,
+    substitute,
+)
 
 # Matrices stored row by row. The others are stored column by column.
 BY_ROWS = ("query_rows", "keys", "values", "key_band", "p2c", "result")
 TRANSPOSING = ("queries", "query_band", "result")
 LINE = 16  # float32 numbers in a cache line
+RUN = 32  # terms summed on their own before they join the total, which keeps rounding errors down
 Values = Mapping[Var, Expr | int]
 
 
@@ -95,8 +105,7 @@ class Vectors(Lowering):
         )
 
     def write(self, block: Block, values: Values, value: Expr) -> None:
-        target = self.target(block, values)
-        T.buffer_store(target.source, value, list(target.indices))
+        assign(self.target(block, values), value)
 
     def emit_block(self, block: Block) -> None:
         if block.name in TRANSPOSING:
@@ -142,29 +151,34 @@ class Vectors(Lowering):
             (self.vectors, self.rows) if is_product else (min(block.shape[0] // lanes, 4), 1)
         )
         places = list(product(range(rows), range(vectors)))
+        is_sum = isinstance(block.value, tirx.Add)
+        run = min(block.depth, RUN) if is_sum else block.depth
+
+        def each(emit: Callable[[Values, ir.TensorLoad], None]) -> None:
+            for row, vector in places:
+                with T.vectorized(0, lanes) as lane:
+                    emit(at(vector * lanes + lane, row), sums[row, vector, lane])
+
+        def term(values: Values, step: Expr) -> Expr:
+            return self.evaluate(block.term, {**values, block.step: step})
+
         with self.steps(block, vectors * lanes, rows) as at:
             sums = scratch((rows, vectors, lanes), str(block.target.dtype))
-            for row, vector in places:
-                with T.vectorized(0, lanes) as lane:
-                    values = at(vector * lanes + lane, row)
-                    start = (
-                        self.target(block, values)
-                        if block.start is None
-                        else self.evaluate(block.start, values)
+            if block.start is not None:
+                each(lambda values, _: self.write(block, values, block.start))
+            with T.serial(0, block.depth // run) as part:
+                each(lambda values, held: assign(held, term(values, part * run)))
+                with T.serial(1, run) as step:
+                    each(
+                        lambda values, held: assign(
+                            held, block.combine(term(values, part * run + step), held)
+                        )
                     )
-                    T.buffer_store(sums, start, [row, vector, lane])
-            with T.serial(0, block.depth) as step:
-                for row, vector in places:
-                    with T.vectorized(0, lanes) as lane:
-                        term = self.evaluate(
-                            block.term, {**at(vector * lanes + lane, row), block.step: step}
-                        )
-                        T.buffer_store(
-                            sums, block.combine(term, sums[row, vector, lane]), [row, vector, lane]
-                        )
-            for row, vector in places:
-                with T.vectorized(0, lanes) as lane:
-                    self.write(block, at(vector * lanes + lane, row), sums[row, vector, lane])
+                each(
+                    lambda values, held: self.write(
+                        block, values, block.combine(held, self.target(block, values))
+                    )
+                )
 
     def transpose(self, block: Block) -> None:
         """Evaluates a square across the target's memory, and turns it by interleaving its rows."""
@@ -221,12 +235,10 @@ class Vectors(Lowering):
                     row = self.evaluate(load, at(0)).indices[0]
                     stored = self.evaluate(load, at(lane))
                     blends[stored.source] = blender(stored.source, row, stored.indices[1])
+
+            def blended(key: int, load: ir.TensorLoad) -> Expr:
+                return blends[load.source](-key, lanes // 2) if load.source in blends else load
+
             for key in range(lanes):
                 value = self.evaluate(block.value, at(lane, key))
-                value = map_loads(
-                    value,
-                    lambda load, key=key: (
-                        blends[load.source](-key, lanes // 2) if load.source in blends else load
-                    ),
-                )
-                self.write(block, at(lane, key), value)
+                self.write(block, at(lane, key), map_loads(value, functools.partial(blended, key)))

@@ -21,8 +21,11 @@ def defaults(spec: AttentionSpec, hardware: Hardware) -> Regimes:
     """A block takes `warps` x `warp_rows` queries; registers are rationed for `resident` blocks."""
     capability, wide = _capability(hardware), spec.head_dim > 64
     knobs = {"warpgroups": 0, "warps": 4, "warp_rows": 16, "keys": 64, "batch": 2, "resident": 1}
-    if capability == 900:
-        return {0: knobs | {"warpgroups": 1, "warps": 8, "batch": 1, "resident": 1 if wide else 2}}
+    if capability == 90:
+        return {
+            0: knobs
+            | {"warpgroups": 1, "warps": 8, "batch": 1, "strip": 64, "resident": 1 if wide else 2}
+        }
     if capability in _LARGE_SHARED_MEMORY:
         return {0: knobs if wide else knobs | {"warp_rows": 32}}
     return {0: knobs | {"keys": 32} if wide else knobs}

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx import Expr, Var
@@ -38,21 +39,32 @@ class Addresses:
     def __init__(self, thread: Var, threads: int, window: Expr) -> None:
         self.thread, self.window = thread, window
         self.numbers = np.arange(threads)
-        self.bases: list[tuple[Var, Expr, np.ndarray]] | None = None
+        self.bases: list[tuple[Expr, np.ndarray]] | None = None
+        self.invariants: list[tuple[Var, Expr]] = []
 
     @contextmanager
     def hoisted(self) -> Iterator[None]:
         """Computes the registers that the enclosed statements need, ahead of them."""
-        self.bases = []
+        self.bases, self.invariants = [], []
         with IRBuilder() as inner, T.prim_func():
             yield
-        # An exchange of a value with itself is one that no compiler sees through.
-        values = {
-            var: keep(T.tvm_warp_shuffle(ALL_LANES, base, self.thread % WARP, WARP, WARP))
-            for var, base, _ in self.bases
-        }
+        values = {var: self.pinned(value) for var, value in self.invariants}
         T.add_to_parent(substitute(inner.get().body, values))
         self.bases = None
+
+    def pinned(self, value: Expr) -> Expr:
+        """An exchange of a value with itself is one that no compiler sees through."""
+        return keep(T.tvm_warp_shuffle(ALL_LANES, value, self.thread % WARP, WARP, WARP))
+
+    def invariant(self, value: Expr) -> Expr:
+        """A value that stays in a register throughout the enclosing `hoisted`, if there is one."""
+        if self.bases is None:
+            return keep(value)
+        for var, known in self.invariants:
+            if tvm_ffi.structural_equal(known, value):
+                return var
+        self.invariants.append((Var("invariant", value.ty.dtype), value))
+        return self.invariants[-1][0]
 
     def __call__(self, offset: Expr) -> Expr:
         if self.bases is None:
@@ -68,15 +80,15 @@ class Addresses:
     def from_base(self, own: Expr) -> Expr:
         assert self.bases is not None
         wanted = 2 * self.per_thread(own) + 0 * self.numbers
-        for var, _, held in self.bases:
+        for var, held in self.bases:
             if np.ptp(wanted - held) == 0:
                 return var + _unsigned(wanted[0] - held[0])
-        for var, _, held in self.bases:
+        for var, held in self.bases:
             # Along a swizzled row, addresses differ by flipped bits.
             flips, shift = wanted % 128 ^ held % 128, wanted // 128 - held // 128
             if np.ptp(flips) == np.ptp(shift) == 0:
                 return (var ^ _unsigned(flips[0])) + _unsigned(128 * shift[0])
-        self.bases.append((Var("base", "uint32"), self.window + _bytes(own), wanted))
+        self.bases.append((self.invariant(self.window + _bytes(own)), wanted))
         return self.bases[-1][0]
 
     def per_thread(self, expr: Expr) -> Any:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import tvm
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr, Var
 from tvm.tirx.script import builder as T
 
-from ..attention_blocks import Block, find, keep, registers, substitute
+from ..attention_blocks import Block, find, keep, map_loads, registers, substitute
 from .attention_instructions import Instructions
 from .attention_storage import PATCH, list_of, ptx
 
@@ -31,16 +32,17 @@ class Copies:
         ]
 
     def prepare(self, block: Block, rows: int | None = None) -> Start:
-        """Looks up the rows that a copy needs. The function returned starts it, if told `wanted`."""
+        """Looks up the rows of a copy. The function returned starts it, if told `wanted`."""
         target, load = self.storage[block.target], find(block.value, ir.TensorLoad)[-1]
         pieces = self.pieces(block, rows or block.shape[0])
         source_rows = [
-            keep(substitute(load.indices[-2], piece).astype("uint32")) for piece in pieces
+            keep(map_loads(substitute(load.indices[-2], piece), self.read_now).astype("uint32"))
+            for piece in pieces
         ]
 
         def start(wanted: Expr) -> None:
             *outer, _, column = (substitute(index, pieces[0]) for index in load.indices)
-            pointer = _row_pointers(load.source, outer, column)
+            pointer = self.row_pointers(load.source, outer, column)
             for piece, row in zip(pieces, source_rows, strict=True):
                 offset = target.offset(*piece.values())
                 if block.name in self.aligned:
@@ -68,7 +70,7 @@ class Copies:
         source = self.storage[find(block.value, ir.TensorLoad)[0].source]
         pieces = self.pieces(block, block.shape[0])
         *outer, _, column = (substitute(index, pieces[0]) for index in block.indices)
-        pointer = _row_pointers(block.target, outer, column)
+        pointer = self.row_pointers(block.target, outer, column)
         for piece in pieces:
             words = list_of(registers(4, "uint32"))
             ptx("ld.shared.v4.b32", *words, self.threads.address(source.offset(*piece.values())))
@@ -76,9 +78,31 @@ class Copies:
             with T.If(substitute(block.guard, piece)), T.Then():
                 ptx("st.global.v4.b32", pointer(row), *words)
 
+    def row_pointers(
+        self, array: Buffer, outer: list[Expr], column: Expr
+    ) -> Callable[[Expr], Expr]:
+        """Addresses down one column of a 16-bit array, at one multiplication each."""
+        first = self.threads.address.invariant(_address_of(array[(*outer, 0, column)]))
+        stride = keep((array.strides[-2] * 2).astype("uint32"))
 
-def _row_pointers(array: Buffer, outer: list[Expr], column: Expr) -> Callable[[Expr], Expr]:
-    """Addresses down one column of a 16-bit array, at one multiplication each."""
-    first = keep(tirx.reinterpret("uint64", tirx.address_of(array[(*outer, 0, column)])))
-    stride = keep(keep(array.strides[-2] * 2).astype("uint32"))
-    return lambda row: first + row.astype("uint64") * stride.astype("uint64")
+        def pointer(row: Expr) -> Expr:
+            address = registers(1, "uint64")[0]
+            ptx("mad.wide.u32", address, row, stride, first)
+            return address
+
+        return pointer
+
+    def read_now(self, load: ir.TensorLoad) -> Expr:
+        """The compiler would put off a plain load until just before its value is used."""
+        array, (*outer, last) = load.source, load.indices
+        bits, first = tvm.DataType(load.ty.dtype).bits, _address_of(array[(*outer, 0)])
+        first = self.threads.address.invariant(first) if outer else first
+        step = (array.strides[-1] * (bits // 8)).astype("uint64")
+        address = first + keep(last.astype("uint32")).astype("uint64") * step
+        value = registers(1, f"uint{max(bits, 16)}")[0]
+        ptx(f"ld.global.nc.u{bits}", value, address)
+        return tirx.reinterpret(load.ty.dtype, value.astype(f"uint{bits}"))
+
+
+def _address_of(element: ir.TensorLoad) -> Expr:
+    return tirx.reinterpret("uint64", tirx.address_of(element))

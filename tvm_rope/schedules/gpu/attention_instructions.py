@@ -17,7 +17,7 @@ from tvm import ir, tirx
 from tvm.tirx import Buffer, Expr, Var
 from tvm.tirx.script import builder as T
 
-from ..attention_blocks import Block, is_call, keep, map_loads, registers, substitute
+from ..attention_blocks import Block, assign, is_call, keep, map_loads, registers, substitute
 from .attention_storage import (
     ALL_LANES,
     PATCH,
@@ -29,9 +29,10 @@ from .attention_storage import (
     Shared,
     Threads,
     Uniform,
-    assign,
     ptx,
 )
+
+FIRST = Place(0)
 
 
 class Instructions:
@@ -50,9 +51,7 @@ class Instructions:
             self.reduce_lanes(block, target)
             self.join_lanes(block.combine, target)
 
-    def evaluate(
-        self, expr: Expr, values: Mapping[Var, Expr | int], place: Place = Place(0)
-    ) -> Expr:
+    def evaluate(self, expr: Expr, values: Mapping[Var, Expr | int], place: Place = FIRST) -> Expr:
         def read(load: ir.TensorLoad) -> Expr:
             tile = self.storage.get(load.source)
             return load if tile is None else tile.read(place, list(load.indices))
@@ -128,7 +127,7 @@ class Instructions:
     def count(self, block: Block, target: Uniform) -> None:
         flags = self.storage[block.term.source]
         counts = (tirx.popcount(flags.words[word]).astype("int32") for word in range(flags.count))
-        T.buffer_store(target.value, sum(counts, block.start), [0])
+        T.buffer_store(target.value, reduce(operator.add, counts), [0])
 
     def any_row(self, block: Block, target: Uniform) -> None:
         """Each warp answers for its own rows."""

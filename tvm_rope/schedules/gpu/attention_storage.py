@@ -6,7 +6,8 @@ patch, lane ``4 * g + t`` holds row g, columns 2t and 2t + 1. Shared memory hold
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 
@@ -14,7 +15,7 @@ from tvm import ir, sym, tirx
 from tvm.tirx import Buffer, Expr, Var
 from tvm.tirx.script import builder as T
 
-from ..attention_blocks import keep, registers
+from ..attention_blocks import assign, keep, registers
 from .attention_addresses import ALL_LANES, WARP, WINDOW_ALIGNMENT, Addresses
 
 PATCH = 8  # also the 16-bit numbers in one 16-byte access
@@ -23,10 +24,6 @@ SQUARE = 16  # the rows and the depth of one warp's product
 
 def list_of(array: Buffer) -> list[Expr]:
     return [array[n] for n in range(int(array.shape[0]))]
-
-
-def assign(register: Expr, value: Expr) -> None:
-    T.buffer_store(register.source, value, list(register.indices))
 
 
 def ptx(instruction: str, *operands: Expr | int) -> None:
@@ -177,7 +174,7 @@ class Uniform:
 
 
 class Shared:
-    """A matrix in shared memory. Subclasses arrange it so that its accesses avoid bank conflicts."""
+    """A matrix in shared memory. Subclasses arrange it to avoid bank conflicts."""
 
     def __init__(self, threads: Threads, shape: Sequence[int], start: int) -> None:
         self.threads, self.start = threads, start
@@ -236,26 +233,42 @@ class Swizzled(Shared):
 class Alternating(Swizzled):
     """One of two copies, so that the other can be filled. `stage` holds the distance to it."""
 
-    def __init__(self, threads: Threads, shape: Sequence[int], start: int, stage: Buffer) -> None:
+    def __init__(self, threads: Threads, shape: Sequence[int], start: int, stage: Expr) -> None:
         super().__init__(threads, shape, start)
         self.stage = stage
 
     def rows_start(self, row: Expr) -> Expr:
-        return self.stage[0] + super().rows_start(row)
+        return self.stage + super().rows_start(row)
 
 
 class Ring(Swizzled):
-    """A band that slides by `step` rows: row 0 is at `origin`, and rows past the end wrap around."""
+    """A band that slides by `step` rows, which wrap around after `period`.
+
+    Rows past the period can be read only while the band is `rewound`.
+    """
 
     def __init__(
-        self, threads: Threads, shape: Sequence[int], start: int, origin: Buffer, step: int
+        self, threads: Threads, shape: Sequence[int], start: int, step: int, period: int
     ) -> None:
         super().__init__(threads, shape, start)
-        self.origin, self.step = origin, step
+        self.origin, self.step, self.period = registers(1, "int32")[0], step, period
+        self.is_rewound = False
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        assign(self.origin, tirx.const(0))
+        self.is_rewound = True
+        yield
+        self.is_rewound = False
+
+    def slide(self) -> None:
+        assign(self.origin, tirx.Select(self.origin == 0, self.period, self.origin) - self.step)
 
     def rows_start(self, row: Expr) -> Expr:
-        moved = keep(self.origin[0] + self.threads.simplify(row // self.step * self.step))
-        wrapped = keep(tirx.Select(moved < self.rows, moved, moved - self.rows))
+        if self.is_rewound:
+            return super().rows_start(row)
+        moved = keep(self.origin + self.threads.simplify(row // self.step * self.step))
+        wrapped = keep(tirx.Select(moved < self.period, moved, moved - self.period))
         return wrapped * self.columns + super().rows_start(row % self.step)
 
 

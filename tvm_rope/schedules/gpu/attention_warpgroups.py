@@ -7,13 +7,16 @@ the same stretch of a band. Each warp stores only the squares that its own sixte
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 from tvm import tirx
 from tvm.tirx import Expr
 from tvm.tirx.script import builder as T
 
+from ...spec import Knobs
+from ...te.builder import when
 from ..attention_blocks import Block, keep, registers
 from .attention_instructions import Instructions
 from .attention_storage import (
@@ -22,7 +25,6 @@ from .attention_storage import (
     SQUARE,
     WARP,
     Fragment,
-    PackedFragment,
     Shared,
     Swizzled,
     list_of,
@@ -31,30 +33,31 @@ from .attention_storage import (
 
 GROUP_WARPS = 4
 GROUP_ROWS = GROUP_WARPS * SQUARE
-STRIP = 32  # rows of a band in one product
 _SWIZZLE_MODES = {64: 1, 32: 2}  # by the width of a panel
+Operand = Fragment | Swizzled
 Squares = list[list[Expr]]
 
 
 class WarpgroupProducts:
     """Up to `batch` strips of a band are under way while an earlier one is stored."""
 
-    def __init__(self, instructions: Instructions, batch: int) -> None:
-        self.instructions, self.batch = instructions, batch
+    def __init__(self, instructions: Instructions, knobs: Knobs) -> None:
+        self.instructions, self.batch, self.width = instructions, knobs["batch"], knobs["strip"]
         self.threads, self.storage = instructions.threads, instructions.storage
         # After a broadcast the compiler knows that branches on this value never divide a warp.
         warp = keep(T.tvm_warp_shuffle(ALL_LANES, self.threads.warp, 0, WARP, WARP))
         self.group, self.rank = keep(warp >> 2), keep(warp & 3)
         self.window = keep(self.threads.address.window % (1 << 18) // 16)
-        self.pending: deque[tuple[list[Expr], Callable[[], None]]] = deque()
+        self.meanwhile: Callable[[], None] = lambda: None
+        self.pending: deque[Callable[[], None]] = deque()
 
-    def accumulate(self, block: Block, target: Fragment, meanwhile: Callable[[], None]) -> None:
+    def accumulate(self, block: Block, meanwhile: Callable[[], None]) -> None:
         """Registers += registers x shared memory."""
+        target = self.storage[block.target]
         left, right = (self.storage[load.source] for load in (block.term.a, block.term.b))
         sums = [it for n in range(block.shape[1] // PATCH) for it in target.patch_pair(0, n)]
-        squares = [left.square(0, step) for step in range(block.depth // SQUARE)]
         by_rows = block.term.b.indices[0].same_as(block.step)
-        self.start(sums, squares, right, tirx.const(0), block.start is None, by_rows)
+        self.start(sums, left, right, tirx.const(0), block.start is None, by_rows)
         meanwhile()
         self.finish(0)
 
@@ -68,7 +71,7 @@ class WarpgroupProducts:
         The next tile of keys is 64 distances on, so a group's 128 columns of c2p are 64 new ones
         and the 64 that were new last time.
         """
-        meanwhile()
+        self.meanwhile = meanwhile
         if "p2c" in blocks:
             self.p2c(blocks["p2c"])
         if "c2p" in blocks:
@@ -84,19 +87,27 @@ class WarpgroupProducts:
         keys, band = (self.storage[load.source] for load in (block.term.a, block.term.b))
         target, threads = self.storage[block.target], self.threads
         first_key = threads.warp % GROUP_WARPS * SQUARE
-        left = PackedFragment(threads, (SQUARE * threads.warps, block.depth))
-        left.load(keys, first_key)
-        share = band.rows * GROUP_WARPS // threads.warps
-        lead = keep(self.group * (share // SQUARE) + self.rank - (GROUP_WARPS - 1))
+        # Its own 64 rows at either end of the band, and its half of any between them.
+        pieces = [(self.group * (band.rows - GROUP_ROWS), GROUP_ROWS)]
+        if threads.warps == GROUP_WARPS:
+            pieces.append((tirx.const(GROUP_ROWS), GROUP_ROWS))
+        else:
+            pieces.append((self.group * (GROUP_ROWS // 2) + GROUP_ROWS, GROUP_ROWS // 2))
 
-        def store(first: int, sums: list[Expr]) -> None:
-            for n in range(STRIP // SQUARE):
-                across = lead + (first + n)
-                with T.If(tirx.all(across >= 0, across < target.columns // SQUARE)), T.Then():
-                    self.store(target, first_key, across, self.pack(sums, n))
+        def store(row: Expr, whole: bool, sums: list[Expr]) -> None:
+            for n in range(len(sums) // 8):
+                across, words = (
+                    row // SQUARE + self.rank + (n + 1 - GROUP_WARPS),
+                    self.pack(sums, n),
+                )
+                inside = keep(across.astype("uint32")) < target.columns // SQUARE
+                with when(whole or inside):
+                    self.store(target, first_key, across, words)
 
-        for strip in range(0, share, STRIP):
-            self.strip(left, band, self.group * share + strip, partial(store, strip // SQUARE))
+        for first, rows in pieces:
+            for strip in range(0, rows, self.width):
+                then = partial(store, first + strip, rows < GROUP_ROWS)
+                self.strip(keys, band, first + strip, min(rows, self.width), then)
 
     def c2p_squares(self, block: Block, first: int, store: bool) -> Squares:
         """The group's queries times 64 rows of the band, `first` rows past the group's own."""
@@ -104,15 +115,15 @@ class WarpgroupProducts:
         squares: Squares = []
 
         def collect(sums: list[Expr]) -> None:
-            for n in range(STRIP // SQUARE):
+            for n in range(len(sums) // 8):
                 across = len(squares) - self.rank
                 squares.append(self.pack(sums, n))
                 if store:
                     with T.If(across >= 0), T.Then():
                         self.store_c2p(block, across, squares[-1])
 
-        for strip in range(first, first + GROUP_ROWS, STRIP):
-            self.strip(queries, band, self.group * GROUP_ROWS + strip, collect)
+        for strip in range(first, first + GROUP_ROWS, self.width):
+            self.strip(queries, band, self.group * GROUP_ROWS + strip, self.width, collect)
         self.finish(0)
         return squares
 
@@ -139,51 +150,70 @@ class WarpgroupProducts:
         )
 
     def strip(
-        self, left: Fragment, band: Swizzled, row: Expr, then: Callable[[list[Expr]], None]
+        self,
+        left: Operand,
+        band: Swizzled,
+        row: Expr,
+        width: int,
+        then: Callable[[list[Expr]], None],
     ) -> None:
-        sums = list_of(registers(STRIP // 2, "float32"))
-        squares = [left.square(0, step) for step in range(band.columns // SQUARE)]
-        self.start(sums, squares, band, row, then=partial(then, sums))
+        sums = list_of(registers(width // 2, "float32"))
+        self.start(sums, left, band, row, then=partial(then, sums))
+        self.meanwhile()
+        self.meanwhile = lambda: None
         self.finish(self.batch)
 
     def start(
         self,
         sums: list[Expr],
-        squares: Squares,
+        left: Operand,
         right: Swizzled,
         row: Expr,
         add: bool = False,
         by_rows: bool = False,
         then: Callable[[], None] = lambda: None,
     ) -> None:
-        """Starts sums (+)= squares x `right` from `row` on, which is transposed unless `by_rows`."""
-        half, panel = self.threads.half, right.panel
-        first = keep(self.window + (right.rows_start(row) // PATCH).astype("uint32"))
-        # A matrix descriptor: the address and the step to the next eight rows, in units of 16 bytes.
-        layout = tirx.const(right.columns | _SWIZZLE_MODES[panel] << 30, "uint64") << 32
+        """Starts sums (+)= `left` x `right` from `row` on, which is transposed unless `by_rows`."""
+        half, panel, describe = self.threads.half, right.panel, self.descriptors(right, row)
+        depths = range(0, right.rows if by_rows else right.columns, SQUARE)
+        if isinstance(left, Fragment):
+            squares, flags = [left.square(0, depth // SQUARE) for depth in depths], [int(by_rows)]
+        else:
+            describe_left = self.descriptors(left, self.group * GROUP_ROWS % left.rows)
+            squares, flags = [[describe_left(0, depth)] for depth in depths], [0, int(by_rows)]
         width = panel // 2 if by_rows else len(sums)
         ptx("wgmma.fence.sync.aligned")
-        for step, square in enumerate(squares):
-            for part in range(len(sums) // width):
-                depth = step * SQUARE
-                down, across = (depth, part * panel) if by_rows else (0, depth)
-                offset = down * right.columns + across // panel * panel * PATCH + across % panel
-                ptx(
-                    f"wgmma.mma_async.sync.aligned.m64n{2 * width}k16.f32.{half}.{half}",
-                    *sums[part * width : (part + 1) * width],
-                    *square,
-                    (first + offset // PATCH).astype("uint64") | layout,
-                    tirx.const(add or step > 0),
-                    1,
-                    1,
-                    int(by_rows),
-                )
+        for (depth, square), part in product(
+            zip(depths, squares, strict=True), range(len(sums) // width)
+        ):
+            ptx(
+                f"wgmma.mma_async.sync.aligned.m64n{2 * width}k16.f32.{half}.{half}",
+                *sums[part * width : (part + 1) * width],
+                *square,
+                describe(depth, part * panel) if by_rows else describe(0, depth),
+                tirx.const(add or depth > 0),
+                1,
+                1,
+                *flags,
+            )
         ptx("wgmma.commit_group.sync.aligned")
-        self.pending.append((sums, then))
+        self.pending.append(then)
+
+    def descriptors(self, tile: Swizzled, row: Expr) -> Callable[[int, int], Expr]:
+        """Each holds an address and the step to the next eight rows, in units of 16 bytes."""
+        first = keep(self.window + (tile.rows_start(row) // PATCH).astype("uint32"))
+        layout = tirx.const(tile.columns | _SWIZZLE_MODES[tile.panel] << 30, "uint64") << 32
+
+        def describe(down: int, across: int) -> Expr:
+            panels, within = divmod(across, tile.panel)
+            offset = down * tile.columns + panels * tile.panel * PATCH + within
+            return (first + offset // PATCH).astype("uint64") | layout
+
+        return describe
 
     def finish(self, leave: int) -> None:
         """Waits for all but the latest `leave` products, and does what follows each."""
         while len(self.pending) > leave:
-            sums, then = self.pending.popleft()
+            then = self.pending.popleft()
             ptx("wgmma.wait_group.sync.aligned", len(self.pending))
             then()

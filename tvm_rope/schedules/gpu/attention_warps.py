@@ -10,16 +10,17 @@ from itertools import product
 
 from tvm.tirx import Expr
 
+from ...spec import Knobs
 from ..attention_blocks import Block, keep, substitute
 from .attention_instructions import Instructions
-from .attention_storage import PATCH, SQUARE, Fragment, PackedFragment, Shared, ptx
+from .attention_storage import PATCH, SQUARE, PackedFragment, Shared, Swizzled, ptx
 
 
 class WarpProducts:
     """`batch` strips of a band are multiplied at a time."""
 
-    def __init__(self, instructions: Instructions, batch: int) -> None:
-        self.instructions, self.batch = instructions, batch
+    def __init__(self, instructions: Instructions, knobs: Knobs) -> None:
+        self.instructions, self.batch = instructions, knobs["batch"]
         self.threads, self.storage = instructions.threads, instructions.storage
         self.warp_rows = instructions.warp_rows
 
@@ -27,9 +28,10 @@ class WarpProducts:
         half = self.threads.half
         ptx(f"mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32", *sums, *left, *right, *sums)
 
-    def accumulate(self, block: Block, target: Fragment, meanwhile: Callable[[], None]) -> None:
+    def accumulate(self, block: Block, meanwhile: Callable[[], None]) -> None:
         """Registers += registers x shared memory."""
         meanwhile()
+        target = self.storage[block.target]
         left, right = (self.storage[load.source] for load in (block.term.a, block.term.b))
         if block.start is not None:
             self.instructions.elementwise(block, block.start, target)
@@ -83,7 +85,7 @@ class WarpProducts:
         width = columns * row_warps // threads.warps
         first_row = threads.warp % row_warps * warp_rows
         first_column = threads.warp // row_warps * width
-        if isinstance(left, Shared):
+        if isinstance(left, Swizzled):
             source, left = left, PackedFragment(threads, (warp_rows * threads.warps, block.depth))
             left.load(source, first_row)
 
@@ -128,7 +130,8 @@ class WarpProducts:
                 target.write_word(row, column, threads.pack(*values[2 * half : 2 * half + 2]))
 
         # The assembler never moves a load above a store to shared memory, so load one batch ahead.
-        loaded, finished = load(batches[0]), {}
+        loaded = load(batches[0])
+        finished: dict[tuple[int, int], list[Expr]] = {}
         for following in [*batches[1:], range(0)]:
             sums, loaded = multiply(loaded), load(following)
             store(finished)
