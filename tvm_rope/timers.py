@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-import torch
-
 Call = Callable[[], object]
 Timer = Callable[[], float]
 """Runs one round, and returns the seconds per call."""
@@ -30,6 +28,8 @@ def sample(timers: Mapping[Name, Timer], rounds: int = 7) -> dict[Name, float]:
 
 def graph_timer(calls: Sequence[Call], round_seconds: float = 2e-3) -> Timer:
     """Replays one call per set of buffers from a CUDA graph, which leaves out the host."""
+    import torch  # the other timers work without it
+
     for call in (calls[0], *calls):
         call()
     repeated = [*calls] * (math.ceil(_GRAPH_CALLS / len(calls)) if len(calls) > 4 else 3)
