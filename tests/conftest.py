@@ -45,6 +45,10 @@ def pytest_generate_tests(metafunc):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("PyTorch sees no GPU")
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    on_gpu = item.get_closest_marker("gpu") or parameters.get("torch_device") == "cuda"
+    if torch.version.hip and on_gpu and item.path.name.startswith("test_attention"):
+        pytest.skip("rocm has no fused attention")
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,12 @@ _SKIPPED = [
     "tirx.FP8ComputeLegalize",
     "tirx.FP8StorageLegalize",
 ]
+# A schedule that sets one of these attributes does without the pass.
+_OPTIONAL = {
+    "separate_scratch": "tirx.StorageRewrite",  # scratch reused for other types leaves registers
+    "safe_selects": "s_tir.RewriteUnsafeSelect",  # it branches on every choice between loads
+    "own_barriers": "s_tir.ThreadSync",
+}
 _DEVICE_KERNEL = 2  # TVM's calling convention for a function that is launched
 
 
@@ -36,10 +42,7 @@ def lower(
     module = tirx.transform.BindTarget(target.with_host("llvm"))(tvm.IRModule({name: function}))
     # LLVM and NVRTC find common subexpressions faster, and TVM's pass hides vector alignment.
     config = {"tirx.disable_cse_tir": True}
-    # A schedule's scratch may become registers only if TVM does not reuse it for other types.
-    config["tirx.disable_storage_rewrite"] = "separate_scratch" in function.attrs
-    # TVM turns any choice between two loads into a branch, in case one is out of bounds.
-    skipped = _SKIPPED + ["s_tir.RewriteUnsafeSelect"] * ("safe_selects" in function.attrs)
+    skipped = [*_SKIPPED, *(it for flag, it in _OPTIONAL.items() if flag in function.attrs)]
     with tvm.transform.PassContext(config=config, disabled_pass=skipped):
         module = _PIPELINE(module)
     return tvm.IRModule({key: _fixed_scratch(it) for key, it in module.functions.items()})

@@ -110,7 +110,7 @@ class _Heads:
 
         def norm_scale(t: Expr, head: Expr) -> None:
             mean = squares[t, head] * tirx.const(1 / spec.head_dim, at.compute)
-            store(scale, [t, head], tirx.const(1, at.compute) / tirx.sqrt(mean + eps))
+            store(scale, [t, head], tirx.rsqrt(mean + eps))
 
         def norm_weight(head: Expr, section: Expr, *inner: Expr) -> None:
             for group, _, channel in self._members(head, section, *inner):

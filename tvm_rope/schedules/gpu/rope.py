@@ -24,7 +24,7 @@ from ..rope_blocks import (
 )
 
 _THREAD_AXES = ("threadIdx.z", "threadIdx.y", "threadIdx.x")
-_PREFILL_BYTES = 4 << 20
+_PREFILL_BYTES = 6_000_000
 # In the order in which they run. All that is shared is written before `_READERS` begin.
 _WRITERS = ("locate", "load", "position", "norm_weight", "fetch", "slot", "angle", "norm_sum_rf")
 _READERS = ("norm_sum", "norm_scale", "rotate", "round", "quantise", "store")
@@ -34,18 +34,18 @@ _BY_CHUNK = {"load", "norm_weight", "fetch", "angle", "rotate", "round", "quanti
 def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
     # A table row is cheaper to reread from cache than to share; a computed angle is not.
     share = int(spec.angles[0].kind in ("radians", "frequencies") or bool(spec.positions.axes))
-    decode = {"vector_bytes": 16, "heads_per_thread": 1, "threads": 128, "share_angles": share}
-    # A second head pays where a thread has one vector to load, or a token has few threads.
-    if spec.style == "gptj" or spec.head_count * spec.pairs < 1024:
-        return {0: decode, _PREFILL_BYTES: decode | {"heads_per_thread": 2}}
-    return {0: decode}
+    decode = {"vector_bytes": 16, "heads_per_thread": 1, "threads": 64, "share_angles": share}
+    # A second head shares a thread's way to its angles, but scatters accesses to partial lines.
+    whole_lines = spec.style == "gptj" or spec.pairs * ITEMSIZE[spec.dtype] % 64 == 0
+    heads = 2 + spec.head_count % 2 if whole_lines and not (share and spec.normed) else 1
+    return {0: decode, _PREFILL_BYTES: decode | {"heads_per_thread": heads, "threads": 128}}
 
 
 def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
     return {
-        "vector_bytes": [8, 16],
-        "heads_per_thread": [n for n in (1, 2, 3, 4) if spec.head_count % n == 0],
-        "threads": [n for n in (64, 128, 256, 512) if n <= hardware.max_threads],
+        "vector_bytes": [16],
+        "heads_per_thread": [n for n in (1, 2, 3, 4) if _shareable_heads(spec, hardware) % n == 0],
+        "threads": [n for n in (32, 64, 128, 256, 512) if n <= hardware.max_threads],
         "share_angles": [0, 1],
     }
 
@@ -53,7 +53,7 @@ def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
 def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     sch = s_tir.Schedule(define(spec, hardware.machine))
     _apply(sch, spec, hardware, knobs)
-    function = scheduled_function(sch)
+    function = scheduled_function(sch).with_attr("own_barriers", True)
     return _with_barrier(function) if spec.normed or knobs["share_angles"] else function
 
 
@@ -71,7 +71,7 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
     # A whole head belongs to one block, whatever its size.
     width *= -(-spec.sections * spec.pairs // (width * min(hardware.max_threads, 256)))
     chunks = spec.sections * -(-spec.pairs // width)
-    per_thread = largest_divisor(spec.head_count, knobs["heads_per_thread"])
+    per_thread = largest_divisor(_shareable_heads(spec, hardware), knobs["heads_per_thread"])
     tile = _tile(spec, hardware, knobs, chunks, spec.head_count // per_thread)
 
     def chunk_loop(name: str) -> Loop:
@@ -128,6 +128,12 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
         vectorize_channels(sch, spec, "norm_weight", lanes_of(*(h.weight for h in spec.heads)))
     for name in names:
         unroll_below(sch, name, depth)
+
+
+def _shareable_heads(spec: RopeSpec, hardware: Hardware) -> int:
+    """Only NVIDIA's compiler keeps a thread in registers that has heads of both q and k."""
+    counts = [heads.count for heads in spec.heads]
+    return sum(counts) if hardware.target == "cuda" else math.gcd(*counts)
 
 
 def _place_parts(sch: s_tir.Schedule, head: Loop) -> None:
