@@ -68,6 +68,10 @@ def main() -> None:
                 page.write_text(f"{before}{marker}\n{markdown(result)}\n{after}")
                 print(f"{path.stem} -> {page.name}")
 
+    from .plot import draw
+
+    draw(RESULTS, DOCS / "performance.png")
+
 
 if __name__ == "__main__":
     main()
