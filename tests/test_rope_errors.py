@@ -46,7 +46,15 @@ BAD = [
     (ValueError, r"radians has shape \[8\]", {"angles": Angles(ones(8), 16)}),
     (ValueError, "one row per token", {"angles": Angles(ones(1, 6, 8), 16)}),
     (ValueError, "one row per token", {"angles": Angles(ones(1, 5, 8), 16), "positions": 1}),
-    (ValueError, "at_length", {"angles": Frequencies(16, scaling={"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 8})}),
+    (
+        ValueError,
+        "at_length",
+        {
+            "angles": Frequencies(
+                16, scaling={"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 8}
+            )
+        },
+    ),
     (TypeError, "positions is a float", {"positions": 1.0}),
     (TypeError, "positions is a bool", {"positions": True}),
     (TypeError, "positions has dtype float32", {"positions": ones(5)}),
@@ -66,7 +74,11 @@ BAD = [
     (ValueError, "cu_seqlens has shape", {"positions": Positions(cu_seqlens=ids([0]))}),
     (ValueError, "offsets has shape", {"positions": Positions(offsets=ids([1, 2]))}),
     (ValueError, "axes has 3 entries", {"positions": Positions(ones(3, 5).int(), axes=[0, 1, 2])}),
-    (ValueError, "leading dimension of 4", {"positions": Positions(ones(3, 5).int(), axes=[3] * 8)}),
+    (
+        ValueError,
+        "leading dimension of 4",
+        {"positions": Positions(ones(3, 5).int(), axes=[3] * 8)},
+    ),
     (ValueError, "go together", {"positions": Grid(1, 5)}),
     (ValueError, "5 tokens", {"angles": [Frequencies(8)] * 2, "positions": Grid(2, 2)}),
     (ValueError, "each half", {"angles": (TABLE, TABLE), "positions": Grid(1, 5)}),
@@ -74,11 +86,23 @@ BAD = [
     (ValueError, "q is written, but overlaps k", {"q": BUFFER[:, :4], "k": BUFFER[:, 3:5]}),
     (ValueError, "q has elements that share memory", {"q": ones(5, 1, 16).expand(5, 4, 16)}),
     (ValueError, "k is read-only", {"k": read_only(np.ones((5, 2, 16), np.float32))}),
-    (ValueError, "overlaps the packed", {"q": BUFFER[:, :4], "angles": Table.packed(BUFFER[:, 0]), "positions": 0}),
+    (
+        ValueError,
+        "overlaps the packed",
+        {"q": BUFFER[:, :4], "angles": Table.packed(BUFFER[:, 0]), "positions": 0},
+    ),
     (ValueError, "give only one", {"out": (ones(5, 4, 16), ones(5, 2, 16))}),
     (TypeError, "out is a Tensor", {"inplace": False, "out": ones(5, 4, 16)}),
-    (ValueError, r"out\[1\] has shape", {"inplace": False, "out": (ones(5, 4, 16), ones(5, 4, 16))}),
-    (ValueError, r"out\[0\] is written, but overlaps q", {"q": BUFFER[:, :4], "k": None, "inplace": False, "out": (BUFFER[:, 1:5], None)}),
+    (
+        ValueError,
+        r"out\[1\] has shape",
+        {"inplace": False, "out": (ones(5, 4, 16), ones(5, 4, 16))},
+    ),
+    (
+        ValueError,
+        r"out\[0\] is written, but overlaps q",
+        {"q": BUFFER[:, :4], "k": None, "inplace": False, "out": (BUFFER[:, 1:5], None)},
+    ),
     (ValueError, "no k_weight", {"norm": RMSNorm(ones(16), None, 1e-6)}),
     (ValueError, "q_weight has shape", {"norm": RMSNorm(ones(64), ones(16), 1e-6)}),
     (ValueError, "not linear", {"norm": RMSNorm(ones(16), ones(16), 1e-6), "adjoint": True}),
@@ -87,8 +111,12 @@ BAD = [
     (ValueError, "k_cache has shape", {"kv_cache": cache(k_cache=ones(9, 4, 16))}),
     (ValueError, "k_scale applies to", {"kv_cache": cache(k_scale=2.0)}),
     (IndexError, "slot 9 is outside", {"kv_cache": cache(slots=ids([0, 1, 9, 2, 3]))}),
-    (ValueError, "overlaps v_cache", {"kv_cache": cache(k_cache=BUFFER[:, :2], v_cache=BUFFER[:, 1:3])}),
-]  # fmt: skip
+    (
+        ValueError,
+        "overlaps v_cache",
+        {"kv_cache": cache(k_cache=BUFFER[:, :2], v_cache=BUFFER[:, 1:3])},
+    ),
+]
 
 
 @pytest.mark.parametrize(("error", "message", "changes"), BAD, ids=[it[1] for it in BAD])

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import pytest
 import torch
 
 from tvm_rope import Frequencies, KVCache, RMSNorm

@@ -13,9 +13,9 @@ def link(module: Any) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
         module.write_to_file(str(source))
-        command = [*compiler, "-shared", "-s", "-Wl,-Bsymbolic", "-o", library, source, "-lm"]
+        flags = ["-shared", "-s", "-Wl,-Bsymbolic", "-o", str(library), str(source), "-lm"]
         try:
-            linked = subprocess.run(command, capture_output=True, text=True, check=False)
+            linked = subprocess.run(compiler + flags, capture_output=True, text=True, check=False)
         except FileNotFoundError:
             raise RuntimeError(
                 f"linking a kernel needs a C compiler, and {compiler[0]!r} was not found: "

@@ -51,7 +51,7 @@ def pick_axes(info: ArrayInfo, axes: Sequence[int | None]) -> ArrayInfo:
 
 
 def dense_strides(shape: Sequence[Any], like: Sequence[Any] | None = None) -> tuple[Any, ...]:
-    """Strides without gaps: row-major, or with the outer axes in the order of the strides `like`."""
+    """Strides without gaps: row-major, or with the outer axes ordered like the strides `like`."""
     outer = list(range(len(shape) - 1))
     if like is not None:
         moving = [axis for axis in outer if shape[axis] != 1 and like[axis] != 0]

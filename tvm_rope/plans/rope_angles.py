@@ -76,7 +76,8 @@ def _plan_table(
     per_token = len(shape) == 3
     if len(shape) not in (2, 3) and shape[1:-1] != (1, 1):
         raise ValueError(
-            f"{label} has shape {list(shape)}; expected [rows, w], [rows, 1, 1, w] or [B or 1, S, w]"
+            f"{label} has shape {list(shape)}; "
+            "expected [rows, w], [rows, 1, 1, w] or [B or 1, S, w]"
         )
     width = shape[-1]
     if kind == "packed":

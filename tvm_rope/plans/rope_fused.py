@@ -23,7 +23,7 @@ def plan_norm(
     if call.eps is None:
         return {}
     scalars["eps"] = call.eps
-    weights = {}
+    weights: dict[str, ArraySpec] = {}
     for name in rotated:
         label = f"{name}_weight"
         if label not in arrays:

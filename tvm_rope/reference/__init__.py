@@ -1,4 +1,4 @@
-"""The operators in plain NumPy and float64, to check kernels against. No call falls back to them."""
+"""The operators in NumPy and float64, to check kernels against. No call falls back to them."""
 
 from typing import Any
 

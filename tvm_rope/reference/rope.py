@@ -43,7 +43,7 @@ def _rotate(
     width = angles.rotary_dim
     pair = np.arange(width // 2)
     a, b = (pair, pair + width // 2) if style == "neox" else (2 * pair, 2 * pair + 1)
-    rows, valid = _rows(positions, *x.shape[:2], width // 2)
+    rows, valid = _rows(positions, x.shape[0], x.shape[1], width // 2)
     (cos_a, sin_a), (cos_b, sin_b) = (_cos_sin(angles, rows, valid, it) for it in (a, b))
     start = x.shape[-1] - width if nope_first else 0
     first, second, y = x[..., start + a], x[..., start + b], x.copy()

@@ -137,10 +137,10 @@ def _inspect_array(name: str, array: Array) -> tuple[Key, int, Any]:
         if type(array) is np.ndarray:
             passed = export_numpy(array)
             address = passed.data_ptr()
-            signature = (array.shape, array.strides, array.dtype, array.flags.writeable)
+            signature: Key = (array.shape, array.strides, array.dtype, array.flags.writeable)
         elif isinstance(array, Tensor):
             passed, address = array, array.data_ptr()
-            signature = (array.shape, array.stride(), array.dtype, (array.device, array.is_neg()))
+            signature = (array.shape, array.stride(), array.dtype, array.device, array.is_neg())
         else:
             return array.info, array.address, array
     except (BufferError, RuntimeError) as error:
