@@ -136,7 +136,7 @@ def test_decode_and_prefill_get_their_own_winners(three_candidates, tmp_path):
 @pytest.mark.parametrize(
     "cost",
     [
-        lambda knob, tokens, kernel, rounds: 0.5 if rounds < 5 else 1.0,
+        lambda knob, tokens, kernel, rounds: 0.5 if rounds < 9 else 1.0,
         lambda knob, tokens, kernel, rounds: 0.995,
         lambda knob, tokens, kernel, rounds: 0.5 if tokens in (1, 32, 256, 2048) else 1.05,
         lambda knob, tokens, kernel, rounds: (

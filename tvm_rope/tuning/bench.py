@@ -68,16 +68,12 @@ def check(subject: Subject, kernel: Kernel) -> None:
 
 def time(subject: Subject, heats: Sequence[Heat], rounds: int) -> list[list[float]]:
     """Microseconds per call of each heat's kernels."""
-    rivals = {
-        (number, place): _timer(subject, heat, kernel)
-        for number, heat in enumerate(heats)
-        for place, kernel in enumerate(heat.kernels)
-    }
-    times = timers.sample(rivals, rounds)
-    return [
-        [times[number, place] for place in range(len(heat.kernels))]
-        for number, heat in enumerate(heats)
-    ]
+    return _sample([[_timer(subject, heat, it) for it in heat.kernels] for heat in heats], rounds)
+
+
+def _sample(heats: Sequence[Sequence[timers.Timer]], rounds: int) -> list[list[float]]:
+    """One size at a time: a kernel that followed another size would alone find the caches cold."""
+    return [list(timers.sample(dict(enumerate(heat)), rounds).values()) for heat in heats]
 
 
 def _ops(subject: Subject, kernel: Kernel) -> Ops:

@@ -24,7 +24,8 @@ from .workers import Device, WorkerError
 
 _BATCH = 12
 _FINALISTS = 3
-_TRIAL_ROUNDS, _FINAL_ROUNDS = 3, 11
+# In a trial and in a final. A CPU's times scatter most.
+_ROUNDS = {"cuda": (3, 11), "rocm": (3, 11), "vulkan": (3, 11), "llvm": (5, 31)}
 _MOST_WORK = {"cuda": 1 << 30, "rocm": 1 << 30, "vulkan": 64 << 20, "llvm": 128 << 20}
 _FEWEST_SIZES = 7
 _PROBE_STEP = 3
@@ -53,6 +54,7 @@ class Task:
             plans.pop()
         self._works, spec = [plan.work for plan in plans], plans[0].spec
         assert spec is not None
+        self._trial_rounds, self._final_rounds = _ROUNDS[target]
         self._sizes = range(len(plans))
         self._probes = self._sizes[::_PROBE_STEP]
         self.subject = bench.Subject(call, spec, target, arch)
@@ -108,7 +110,7 @@ class Task:
     def measure(
         self, device: Device, batch: Sequence[Knobs], kernels: Sequence[Kernel | WorkerError]
     ) -> None:
-        timed, failed = self._race(device, batch, kernels, self._probes, _TRIAL_ROUNDS)
+        timed, failed = self._race(device, batch, kernels, self._probes, self._trial_rounds)
         trials = failed + timed
         path = logs.trials_path(self._folder, self.subject.target, self.subject.arch)
         logs.append(path, [self._identity | trial._asdict() for trial in trials])
@@ -121,7 +123,9 @@ class Task:
 
     def hold_final(self, device: Device, kernels: Sequence[Kernel | WorkerError]) -> None:
         """Times the leaders again, at every size. They are checked again, since code may change."""
-        self._final, _ = self._race(device, self.finalists(), kernels, self._sizes, _FINAL_ROUNDS)
+        self._final, _ = self._race(
+            device, self.finalists(), kernels, self._sizes, self._final_rounds
+        )
         self._winners = Winners([trial.ratios for trial in self._final], len(self._works))
 
     def regimes(self) -> Regimes | None:
@@ -139,7 +143,7 @@ class Task:
         """Checks and times the kernel that would ship. False if a winner had to be dropped."""
         try:
             rivals = [_check(device, self.subject, kernel)] if self._winners else []
-            self._times = self._time(device, self._sizes, rivals, _FINAL_ROUNDS)
+            self._times = self._time(device, self._sizes, rivals, self._final_rounds)
         except WorkerError as error:
             if not self._winners:
                 raise RuntimeError(f"the hand schedule for {self.call} fails: {error}") from None
