@@ -1,8 +1,8 @@
 """RoPE's forward plus backward pass in eager mode, and the cost of one call on the host."""
 
 import argparse
-import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,21 +13,9 @@ from tvm_rope import Frequencies, RMSNorm, Table, compat
 from . import report, timing
 
 Q_HEADS, K_HEADS, HEAD_DIM, EPS = 32, 8, 128, 1e-6
-SAMPLES, LAYERS = 5, 16
+STEPS, LAYERS = 16, 16
 FREQUENCIES = Frequencies(HEAD_DIM, base=1e6)
 Rotation = Callable[..., Any]
-
-
-class Nothing(torch.autograd.Function):
-    """What autograd costs any operator that is written in Python."""
-
-    @staticmethod
-    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor) -> Any:
-        return q.detach(), k.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return gradients
 
 
 def plain_rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -67,6 +55,11 @@ def rotations(tokens: int, device: str, normed: bool) -> dict[str, Rotation]:
     return rivals
 
 
+def repeat(call: timing.Call, count: int) -> None:
+    for _ in range(count):
+        call()
+
+
 def training_row(tokens: int, device: str, normed: bool, layers: int) -> report.Row:
     """Microseconds per layer. A model starts autograd's engine once for all of its layers."""
 
@@ -97,10 +90,11 @@ def training_row(tokens: int, device: str, normed: bool, layers: int) -> report.
             error = (got.float() - wanted.float()).norm() / wanted.float().norm()
             assert error < layers * 2**-6, f"{name} is off by {error:.1e}"
     if not normed:
-        steps["Autograd alone"] = step_of(Nothing.apply)
-    # Waking autograd's thread takes a varying time, so one sample of a few rounds is not enough.
-    samples = [timing.wall_times(steps, device) for _ in range(SAMPLES if layers == 1 else 1)]
-    times = {name: statistics.median(it[name] for it in samples) / layers for name in steps}
+        steps["Two negations"] = step_of(lambda q, k: (-q, -k))
+    # Waking autograd's GPU thread takes a varying time, so each round needs many steps.
+    count = STEPS // layers if device == "cuda" else 1
+    loops = {name: partial(repeat, step, count) for name, step in steps.items()}
+    times = {name: time / count / layers for name, time in timing.wall_times(loops, device).items()}
     peer = times.get("Liger", times["PyTorch"])
     return {"Tokens": tokens, "Layers": layers, **times, "Speed-up": peer / times["tvm_rope"]}
 

@@ -61,6 +61,25 @@ def test_only_one_input_or_result_takes_part(torch_device):
     assert not torch.autograd.grad(rotate(q, k)[1].sum(), q)[0].any()
 
 
+@pytest.mark.parametrize("name", ["offset", "norm"])
+def test_gradients_without_memory_of_their_own(name, torch_device):
+    """`sgn` passes back a tensor of zeros that has no data, and `imag` a lazily negated view."""
+    form = forms(torch_device)[name]
+    inputs = form.inputs(torch_device)
+
+    def gradient_of(loss):
+        return torch.autograd.grad(loss(form.run(*inputs)[0]).sum(), inputs[0])[0]
+
+    for _ in range(3):  # repeated calls take a shorter way
+        assert not gradient_of(torch.sgn).any()
+    result, upstream = form.run(*inputs)[0], torch.complex(*[inputs[0].detach()] * 2).conj().imag
+    found, wanted = (
+        torch.autograd.grad(result, inputs[0], it, retain_graph=True)
+        for it in (upstream, -inputs[0].detach())
+    )
+    assert_same(found, wanted)
+
+
 def test_incoming_gradients_are_not_changed(torch_device):
     inputs, upstream = heads(torch_device, grad=True), heads(torch_device)
     torch.autograd.backward(rotate(*inputs), upstream)
@@ -137,6 +156,8 @@ def test_a_write_that_autograd_forbids_changes_nothing():
         rotate(leaf_q, k, out=(q, k.float()))
     with pytest.raises(TypeError, match=r"out\[1\] is a ndarray"):
         rotate(leaf_q, k, out=(q, k.detach().numpy()))
+    with pytest.raises(ValueError, match="q is written, but overlaps k"):
+        rotate(q, q[:, 1:], inplace=True)
     with pytest.raises(ValueError, match="give only one"):
         rotate(q, k + 0, inplace=True, out=(q, k + 0))
     assert_same([q, k], heads("cpu"))

@@ -35,7 +35,7 @@ def unflatten(
         raise ValueError(f"positions has shape {list(tokens)}; expected [T] or [B, S]")
     if len(shapes["cos_sin"]) != 2:
         raise ValueError(f"cos_sin_cache has shape {list(shapes['cos_sin'])}; expected [rows, R]")
-    split = {}
+    split: dict[str, Any] = {}
     for name in ("q", "k") if "k" in shapes else ("q",):
         lead, rest = tuple(shapes[name][: len(tokens)]), shapes[name][len(tokens) :]
         if lead == tokens and len(rest) == 1 and rest[0] % head_size == 0:

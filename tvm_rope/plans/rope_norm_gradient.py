@@ -40,8 +40,9 @@ def plan(options: Options, arrays: Mapping[str, ArrayInfo], target: str) -> Plan
         require_dtype(label, arrays[label], FLOATS)
         require_shape(label, arrays[label], (head_dim,), why="for one weight per channel")
         fresh[f"{label}_gradient"] = fresh_like(arrays[label])
-        moved = (specs[name + suffix] for suffix in ("", "_upstream", "_gradient"))
-        heads.append(NormedHeads(name, count, *moved, scalars.indices(label, arrays[label])))
+        source, incoming, result = (specs[name + end] for end in ("", "_upstream", "_gradient"))
+        weight = scalars.indices(label, arrays[label])
+        heads.append(NormedHeads(name, count, source, incoming, result, weight))
     spec, results = NormGradientSpec(tuple(heads), head_dim), tuple(fresh)
 
     # The cut into strips depends on the shapes alone, and so does the order of every sum.

@@ -18,7 +18,7 @@ from ..runtime.arrays import MAX_ALIGNMENT, Parameter, describe, torch_is_watchi
 from ..runtime.executor import Executor
 from ..spec.plan import Arrays, Options
 from .signature import FORWARD_MODE, decode, encode
-from .tensors import as_tensors, has_tangent, is_recorded, without_subclasses
+from .tensors import as_tensors, has_tangent, in_memory, is_recorded, without_subclasses
 from .views import LIBRARY, TAGS, protect_views
 
 Tensors = Sequence[Tensor]
@@ -231,7 +231,7 @@ class _Node(torch.autograd.Function):
         # The function that torch.func.vjp returns runs after its level has ended.
         saved = map(_unwrap_if_dead, ctx.saved_tensors) if dispatched else ctx.saved_tensors
         call = Call(executor, options, dict(zip(kept, saved)), offset)  # noqa: B905
-        return None, *map(operator.backward(call, gradients, needed).get, names)
+        return None, *map(operator.backward(call, [*map(in_memory, gradients)], needed).get, names)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:

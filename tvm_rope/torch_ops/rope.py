@@ -14,7 +14,7 @@ from ..spec.plan import Arrays, Options
 from ..spec.rope import ANGLE_ARRAYS, SECTION_PREFIXES
 from .operator import Call, Operator, Tensors, bare_apply
 from .rope_norm import norm_gradient
-from .tensors import as_tensors, copy_results, empty_result, is_recorded
+from .tensors import as_tensors, copy_results, empty_result, in_memory, is_recorded
 
 _LAYOUT, _ADJOINT, _INPLACE, _EPS = map(
     RopeOptions._fields.index, ("layout", "adjoint", "inplace", "eps")
@@ -84,7 +84,7 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, q: Tensor, k: Tensor | None) -> Any:
         executor, options, names, offset = ctx.call
-        arrays = {"q": q} if k is None else {"q": q, "k": k}
+        arrays = {"q": in_memory(q)} if k is None else {"q": in_memory(q), "k": in_memory(k)}
         if names:
             arrays.update(zip(names, ctx.saved_tensors))  # noqa: B905 (the check is slow)
         q, k = executor.call(

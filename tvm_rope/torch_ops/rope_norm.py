@@ -23,11 +23,12 @@ class NormGradient(Operator):
     def backward(self, call: Call, gradients: Tensors, needed: Sequence[str]) -> Arrays:
         """Second derivatives are rare enough to be left to PyTorch's operators."""
         arrays, given = call.arrays, dict(zip(_differentiated(call.arrays), gradients, strict=True))
-        real, found = torch.promote_types(arrays["q"].dtype, torch.float32), {}
+        real = torch.promote_types(arrays["q"].dtype, torch.float32)
+        found: Arrays = {}
         for name in ("q", "k") if "k" in arrays else ("q",):
             names = (name, f"{name}_weight", f"{name}_upstream")
-            values = [*map(arrays.get, names), *map(given.get, names[:2])]
-            parts = _second_order(*(value.to(real) for value in values), call.options[1])
+            values = [arrays[it] for it in names] + [given[it] for it in names[:2]]
+            parts = _second_order(call.options[1], *(value.to(real) for value in values))
             found |= {it: part.to(arrays[it].dtype) for it, part in zip(names, parts, strict=True)}
         return found
 
@@ -37,7 +38,7 @@ _NORM_GRADIENT = NormGradient()
 
 def norm_gradient(executor: Executor, options: Options, saved: Arrays, upstream: Tensors) -> Arrays:
     """The gradients of q, k and their weights, from those of the normalised q and k."""
-    arrays = {}
+    arrays: Arrays = {}
     for name, gradient in zip(("q", "k"), upstream, strict=False):
         if gradient is not None:
             weight = f"{name}_weight"
@@ -51,7 +52,7 @@ def _differentiated(arrays: Arrays) -> tuple[str, ...]:
 
 
 def _second_order(
-    x: Tensor, weight: Tensor, upstream: Tensor, of_x: Tensor, of_weight: Tensor, eps: object
+    eps: object, x: Tensor, weight: Tensor, upstream: Tensor, of_x: Tensor, of_weight: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of `of_x . d_x + of_weight . d_weight` by x, the weight and `upstream`."""
 

@@ -29,9 +29,10 @@ class Cut(NamedTuple):
 def rotate_shards(
     rope: Operator, executor: Executor, options: Options, arrays: Arrays, offset: int
 ) -> tuple[Tensor, ...]:
-    call, arrays, q = RopeOptions(*options), as_tensors(arrays), arrays["q"]
+    fields: tuple[Any, ...] = options
+    call, arrays, q = RopeOptions(*fields), as_tensors(arrays), arrays["q"]
     order = LAYOUTS.get(call.layout, ())
-    heads = [name for name in ("q", "k") if name in arrays]
+    heads: list[str] = [name for name in ("q", "k") if name in arrays]
     for name in heads:
         _check_heads(name, arrays[name], q, call.layout, order)
     tokens = _cut(q, order[-3])

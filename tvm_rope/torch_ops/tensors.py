@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..plans import dense_strides
-from ..runtime.arrays import Parameter
-from ..spec.plan import Array, Arrays
+from ..runtime.arrays import Parameter, describe, torch_is_watching
+from ..runtime.overlap import Overlaps
+from ..spec.plan import Array, Arrays, Plan
 
 
 def as_tensors(arrays: Arrays, written: Collection[str] = ()) -> dict[str, Tensor]:
@@ -38,6 +39,13 @@ def without_subclasses(tensors: list[Tensor]) -> list[Tensor]:
         if type(tensor) is not Tensor and type(tensor) is not Parameter:
             tensors[index] = tensor.as_subclass(Tensor)
     return tensors
+
+
+def in_memory(gradient: Tensor) -> Tensor:
+    """Autograd may pass a tensor of zeros that has no data, or a lazily negated view."""
+    if torch.compiler.is_dynamo_compiling():  # the dispatcher sees to both
+        return gradient
+    return gradient.clone() if gradient._is_zerotensor() or gradient.is_neg() else gradient
 
 
 def is_recorded(*lists: Sequence[Tensor]) -> bool:
@@ -79,8 +87,16 @@ def copy_results(results: Sequence[Tensor], destinations: Arrays) -> tuple[Tenso
             raise ValueError(f"{label} is on {destination.device}; expected {result.device}")
         if not torch.compiler.is_dynamo_compiling():
             _check_history(label, destination)
+    if not torch_is_watching() and all(type(it) is Tensor for it in destinations.values()):
+        _check_overlap(destinations)
     pairs = zip(destinations.values(), results, strict=True)
     return tuple([destination.copy_(result) for destination, result in pairs])
+
+
+def _check_overlap(tensors: Arrays) -> None:
+    infos = {label: describe(label, it, 0, 1) for label, it in tensors.items() if not it.is_meta}
+    plan = Plan(None, (), written=dict.fromkeys(infos))
+    Overlaps(plan, infos).check([tensors[label].data_ptr() for label in infos])
 
 
 def _check_history(label: str, tensor: Tensor) -> None:
