@@ -14,7 +14,7 @@ from ..spec.vulkan import MISSING_DTYPES, Shader, ShaderArray, Variant, shaders_
 from ..te.builder import Buffer
 from .lowering import formula, lower_for_gpu
 from .vulkan_legalize import Legalizer
-from .vulkan_memory import Memory
+from .vulkan_memory import LANE, Memory
 
 # The launcher compares a shader's needs with the adapter's own limits.
 _TARGET = {"kind": "webgpu", "max_num_threads": 1024, "max_shared_memory_per_block": 1 << 30}
@@ -55,6 +55,7 @@ def _shader(
     legal = Legalizer(kernel, alignments, variant)
     module = tvm.IRModule({str(kernel.attrs["global_symbol"]): legal.function})
     source = codegen_build(module, target).inspect_source()
+    source = re.sub(rf"{LANE}\(([^,]+), (\w+)\)", r"\1[\2]", source)
     bindings = [memory for memory in legal.arrays.values() for _ in memory.pages]
     for number, memory in enumerate(bindings):
         if memory.atomic:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm_ffi import StructuralKey
+from tvm_ffi import StructuralKey, structural_map
 
 from ..spec import ITEMSIZE
 from ..spec.vulkan import Variant
@@ -35,7 +35,7 @@ class Legalizer:
         self._variables: dict[tirx.Var, list[Value]] = {}
         self._seen: dict[StructuralKey, list[Value]] = {}
 
-        body = self._code.collect(self._write_function)
+        body = _without_unread_scratch(self._code.collect(self._write_function))
         self.function = tirx.PrimFunc(self._parameters, body, attrs=kernel.attrs)
 
     def _write_function(self) -> None:
@@ -214,3 +214,14 @@ class Legalizer:
         lanes = [self._lanes(operand) for operand in operands]
         count = max(map(len, lanes))
         return list(zip(*(each * (count // len(each)) for each in lanes), strict=True))
+
+
+def _without_unread_scratch(body: tirx.Stmt) -> tirx.Stmt:
+    """Most values go straight from a store to its loads, which leaves their variables unused."""
+    unread = {allocation.buffer for allocation in collect(body, tirx.AllocBuffer)}
+    unread -= {load.source for load in collect(body, tvm.ir.TensorLoad)}
+
+    def drop(statement: Any) -> tirx.Stmt:
+        return tirx.Evaluate(0) if statement.buffer in unread else statement
+
+    return structural_map(body, ((tirx.AllocBuffer, tirx.BufferStore), drop))

@@ -1,7 +1,7 @@
 """Lays a function's buffers out as arrays of words, or of vectors of words.
 
 WGSL gives an array one element type and has no 8- or 16-bit ones. So each buffer gets the widest
-element that all of its accesses allow. Stores of less than a word must spare the rest of the word,
+element that all of its stores allow. Stores of less than a word must spare the rest of the word,
 which another thread may own: scratch gives each such piece a word of its own, and arrays, whose
 layout is the caller's, are changed atomically.
 """
@@ -17,11 +17,13 @@ from tvm import tirx
 from ..spec import ITEMSIZE
 from ..te.builder import Buffer, Expr
 from .lowering import collect
-from .vulkan_numbers import Value, from_pieces, mask, to_pieces
+from .vulkan_numbers import Value, extract, from_pieces, mask, to_pieces
 from .vulkan_pairs import Pair
 from .vulkan_words import Code, Word
 
 _WORD_BYTES, _VECTOR_BYTES = 4, 16
+LANE = "lane_of"
+"""Stands for picking a vector's lane at run time, which TIR has no node for."""
 
 
 def split_type(typed: Any) -> tuple[str, int]:
@@ -63,35 +65,45 @@ class Memory:
         self.atomic = self.scope == "global" and narrowest_store < _WORD_BYTES
         # Bytes per word, words per element, and the bytes in which positions are counted.
         self.held = _WORD_BYTES if self.scope == "global" else narrowest_store
-        widest = min((run.span for run in runs), default=0) // _WORD_BYTES
-        self.lanes = 1 if self.scope == "local" else max(widest, 1)
+        widest = min([max([0, *(run.span for run in runs)]), *(run.span for run in self.stores)])
+        self.lanes = 1 if self.scope == "local" else max(widest // _WORD_BYTES, 1)
         self.grain = min([_WORD_BYTES, *(ITEMSIZE[run.dtype] for run in runs)])
+        # With constant indices, each stored word can go straight to its loads.
+        self.in_registers = self.scope == "local" and not any(
+            collect(run.first, tirx.Var) for run in runs
+        )
         self.dtype = "uint32" if self.lanes == 1 else f"uint32x{self.lanes}"
 
     def allocate(self, code: Code) -> int:
         """Declares scratch, and returns the bytes that it takes."""
         count = -(-self.size // (self.held * self.lanes))
-        self.pages = [code.allocate(count, self.dtype, self.scope)]
+        if self.in_registers:
+            self._variables = [code.allocate(1) for _ in range(count)]
+        else:
+            self.pages = [code.allocate(count, self.dtype, self.scope)]
         return count * self.lanes * _WORD_BYTES
 
     def load(self, run: Run, first: Value) -> list[Value]:
         size, pieces = min(run.span, self.held), []
-        for position in self._positions(run, first, size):
-            words = self._read(position)
+        lanes = self.lanes if run.span >= self.held * self.lanes else 1
+        for position in self._positions(run, first, size * lanes):
+            words = self._read(position, lanes)
             if size < self.held:
-                words = [words[0] >> self._bit(position) & mask(size)]
+                bit = self._bit(position)
+                word, shift = (words[0] >> bit, 0) if bit.known is None else (words[0], bit.known)
+                words = [extract(word, shift, size)]
             pieces += words
         return from_pieces(pieces, size, run.dtype)
 
     def store(self, run: Run, first: Value, values: Sequence[Value]) -> None:
         size = min(run.span, self.held)
         pieces = to_pieces(values, run.dtype, size)
-        for number, position in enumerate(self._positions(run, first, size)):
+        for number, position in enumerate(self._positions(run, first, size * self.lanes)):
             self._write(position, pieces[number * self.lanes : (number + 1) * self.lanes], size)
 
     def _positions(self, run: Run, first: Value, size: int) -> list[Value]:
-        """Where each of a run's reads or writes begins, in grains."""
-        if len(self.pages) == 1:
+        """Where each of a run's reads or writes of `size` bytes begins, in grains."""
+        if len(self.pages) <= 1:
             first = _low(first)
         elif isinstance(first, Word):
             first = Pair(first, first.shift_signed(31))
@@ -99,30 +111,39 @@ class Memory:
         if self.start:
             start = self.start >> _log2(self.grain)
             first += start if isinstance(first, Pair) else _low(start)
-        offsets = range(0, run.length * ITEMSIZE[run.dtype], size * self.lanes)
+        offsets = range(0, run.length * ITEMSIZE[run.dtype], size)
         return [first + offset // self.grain for offset in offsets]
 
     def _bit(self, position: Value) -> Word:
-        return (_low(position) & self.held // self.grain - 1) * (8 * self.grain)
+        return _low(position) * (8 * self.grain) & 8 * self.held - 1
 
-    def _read(self, position: Value) -> list[Word]:
-        code = position.code
+    def _read(self, position: Value, lanes: int) -> list[Word]:
+        """One word, or all those of an element."""
+        code, dtype = position.code, self.dtype if lanes > 1 else "uint32"
+        if self.in_registers:
+            return [code.value_of(self._variable(position))]
 
         def element(page: Buffer, index: Word) -> Expr:
+            if lanes < self.lanes:
+                lane = _low(position) >> _log2(self.held // self.grain) & self.lanes - 1
+                return tirx.call_extern(dtype, LANE, page[index.expr], lane.expr)
             return _atomic("Load", page, index) if self.atomic else page[index.expr]
 
         if len(self.pages) == 1:
-            loaded = code.let(element(self.pages[0], self._index(position)), self.dtype)
+            loaded = code.let(element(self.pages[0], self._index(position)), dtype)
         else:
-            held = code.allocate(1, self.dtype)
+            held = code.allocate(1, dtype)
             self._visit(position, lambda *at: code.emit(tirx.BufferStore(held, element(*at), [0])))
-            loaded = code.let(held[0], self.dtype)
-        if self.lanes == 1:
+            loaded = code.let(held[0], dtype)
+        if lanes == 1:
             return [loaded]
-        return [code.let(tirx.Shuffle([loaded.expr], [lane])) for lane in range(self.lanes)]
+        return [code.let(tirx.Shuffle([loaded.expr], [lane])) for lane in range(lanes)]
 
     def _write(self, position: Value, words: Sequence[Word], size: int) -> None:
         code = position.code
+        if self.in_registers:
+            code.assign(self._variable(position), words[0])
+            return
 
         def write(page: Buffer, index: Word) -> None:
             if size < self.held:
@@ -141,6 +162,11 @@ class Memory:
 
     def _index(self, position: Word) -> Word:
         return position >> _log2(self.held * self.lanes // self.grain)
+
+    def _variable(self, position: Word) -> Buffer:
+        index = self._index(position).known
+        assert index is not None
+        return self._variables[index]
 
     def _visit(self, position: Value, access: Callable[[Buffer, Word], None]) -> None:
         """Calls `access` with the page that holds `position`, and the element's index there."""

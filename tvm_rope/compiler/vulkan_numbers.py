@@ -31,6 +31,7 @@ _WRAPPING = {
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 BINARY = (*_WRAPPING, *_COMPARISONS, tirx.RShift, tirx.Div, tirx.Mod, tirx.Min, tirx.Max)
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
+_HALVES = ((0, 2), (16, 2))
 
 
 def literal(code: Code, value: Any, dtype: str) -> Value:
@@ -116,7 +117,11 @@ def to_pieces(values: Sequence[Value], dtype: str, size: int) -> list[Word]:
     if dtype == "bool":
         values = [value.select(1, 0) for value in values]
     elif dtype.startswith("int"):
-        values = [value & mask(ITEMSIZE[dtype]) for value in values]
+        size_of = ITEMSIZE[dtype]
+        values = [
+            extract(*it.field) if it.field and it.field[2] == size_of else it & mask(size_of)
+            for it in values
+        ]
     return _regroup(values, ITEMSIZE[dtype], size)
 
 
@@ -133,16 +138,33 @@ def mask(size: int) -> int:
     return (1 << 8 * size) - 1
 
 
+def extract(word: Word, shift: int, size: int) -> Word:
+    """`size` bytes of `word`, from bit `shift`."""
+    if size == 4:
+        return word
+    part = word >> shift if shift + 8 * size == 32 else word >> shift & mask(size)
+    part.field = word, shift, size
+    return part
+
+
 def _regroup(words: Sequence[Word], held: int, wanted: int) -> list[Word]:
-    if held >= wanted:
+    if held == wanted:
+        return list(words)
+    if held > wanted:
         shifts = range(0, 8 * held, 8 * wanted)
-        return [
-            word >> shift if shift == shifts[-1] else word >> shift & mask(wanted)
-            for word in words
-            for shift in shifts
-        ]
-    joined = [low | high << 8 * held for low, high in zip(words[::2], words[1::2], strict=True)]
+        return [extract(word, shift, wanted) for word in words for shift in shifts]
+    joined = [_join(low, high, held) for low, high in zip(words[::2], words[1::2], strict=True)]
     return _regroup(joined, 2 * held, wanted)
+
+
+def _join(low: Word, high: Word, size: int) -> Word:
+    if low.field and low.field[2] == size:
+        word, shift, _ = low.field
+        if high.field == (word, shift + 8 * size, size):
+            return extract(word, shift, 2 * size)
+    if low.rounded and high.rounded:
+        return _pack_halves(low.rounded, high.rounded)
+    return low | high << 8 * size
 
 
 def _register(dtype: str) -> str:
@@ -155,18 +177,28 @@ def _wrap(value: Value, dtype: str) -> Value:
     if spare <= 0 or dtype == "bool":
         return value
     if dtype.startswith("int"):
-        return (value << spare).shift_signed(spare)
+        extended = (value << spare).shift_signed(spare)
+        if value.field and value.field[2] == ITEMSIZE[dtype]:
+            extended.field = value.field
+        return extended
     return value & mask(ITEMSIZE[dtype])
 
 
 def _from_half(bits: Word) -> Word:
-    both = bits.code.apply("unpack2x16float", [bits], "uint32", "float32x2")
-    return bits.code.named((both, 0), lambda: tirx.Shuffle([both.expr], [0]), "float32")
+    word, shift = bits.field[:2] if bits.field and bits.field[1:] in _HALVES else (bits, 0)
+    both, lane = bits.code.apply("unpack2x16float", [word], "uint32", "float32x2"), shift // 16
+    return bits.code.named((both, lane), lambda: tirx.Shuffle([both.expr], [lane]), "float32")
 
 
 def _packed_half(bits: Word) -> Word:
-    both = tirx.Broadcast(bits.read_as("float32"), 2)
-    return bits.code.let(tirx.call_pure_extern("uint32", "pack2x16float", both)) & 0xFFFF
+    half = _pack_halves(bits, bits) & 0xFFFF
+    half.rounded = bits
+    return half
+
+
+def _pack_halves(low: Word, high: Word) -> Word:
+    both = tirx.Shuffle([low.read_as("float32"), high.read_as("float32")], [0, 1])
+    return low.code.let(tirx.call_pure_extern("uint32", "pack2x16float", both))
 
 
 def _rounded_half(bits: Word) -> Word:

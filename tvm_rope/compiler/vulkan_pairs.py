@@ -87,14 +87,15 @@ class Pair:
         is_short = (self.high | divisor.high).equals(0)
         if is_short.known:
             return short
-        state = code.allocate(4)
+        state = [code.allocate(1) for _ in range(4)]
 
         def save(pairs: Sequence[Pair]) -> None:
-            for index, word in enumerate(word for pair in pairs for word in (pair.low, pair.high)):
-                code.emit(tirx.BufferStore(state, word.expr, [index]))
+            words = [word for pair in pairs for word in (pair.low, pair.high)]
+            for variable, word in zip(state, words, strict=True):
+                code.assign(variable, word)
 
         def restore() -> tuple[Pair, Pair]:
-            words = [code.let(state[index]) for index in range(4)]
+            words = [code.value_of(variable) for variable in state]
             return Pair(*words[:2]), Pair(*words[2:])
 
         save(short)

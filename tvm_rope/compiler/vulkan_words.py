@@ -33,6 +33,12 @@ def _binary(node: Any) -> Callable[["Word", "Word | int"], "Word"]:
 class Word:
     """A uint32 or a bool. Each operator appends its instruction, unless the result is known."""
 
+    # Drivers do not see through unpacking and repacking, so these two let it be skipped.
+    field: "tuple[Word, int, int] | None" = None
+    """A word, a shift and a size in bytes, if this word's low bytes were taken from there."""
+    rounded: "Word | None" = None
+    """A float32, if this word is the adapter's own float16 for it."""
+
     def __init__(self, code: "Code", expr: Expr, dtype: str, known: int | None = None) -> None:
         self.code, self.expr, self.dtype, self.known = code, expr, dtype, known
 
@@ -103,6 +109,7 @@ class Code:
         self._statements: list[tirx.Stmt] = []
         self._named: ChainMap[Hashable, Word] = ChainMap()
         self._constants: dict[tuple[int, str], Word] = {}
+        self._assigned: dict[Buffer, Word] = {}
         self._count = 0
 
     def constant(self, value: int, dtype: str = "uint32") -> Word:
@@ -155,6 +162,17 @@ class Code:
         self.emit(tirx.AllocBuffer(buffer))
         return buffer
 
+    def assign(self, variable: Buffer, word: Word) -> None:
+        """Sets a buffer of one word."""
+        self.emit(tirx.BufferStore(variable, word.expr, [0]))
+        self._assigned[variable] = word
+
+    def value_of(self, variable: Buffer) -> Word:
+        """Reads the buffer only if a branch or a loop may have set it."""
+        if variable not in self._assigned:
+            self._assigned[variable] = self.let(variable[0])
+        return self._assigned[variable]
+
     def collect(self, write: Callable[[], None]) -> tirx.Stmt:
         """What `write` emits, as one statement."""
         bodies: list[tirx.Stmt] = []
@@ -173,14 +191,16 @@ class Code:
         step = tirx.Var(self.name("step"), "int32")
         # A literal bound lets the driver unroll.
         end = count.read_as("int32") if count.known is None else tirx.IntImm("int32", count.known)
+        self._assigned = {}
         with self._block(lambda body: self.emit(tirx.For(step, 0, end, tirx.ForKind.SERIAL, body))):
             yield self.let(step, "int32")
 
     @contextmanager
     def _block(self, finish: Callable[[tirx.Stmt], None]) -> Iterator[None]:
-        outer = self._statements, self._named
+        outer, before = (self._statements, self._named), dict(self._assigned)
         self._statements, self._named = [], self._named.new_child()
         yield
         inner = self._statements or [tirx.Evaluate(0)]
         self._statements, self._named = outer
+        self._assigned = {key: it for key, it in before.items() if self._assigned.get(key) is it}
         finish(tirx.SeqStmt(inner) if len(inner) > 1 else inner[0])

@@ -17,7 +17,7 @@ _IDLE_BYTES = 1 << 30
 _TRANSFER_BYTES = 32 << 20
 _MAX_BIND_GROUPS = 1024
 # A submission costs as much as many dispatches, so they go in batches.
-_BATCH_DISPATCHES, _BATCH_WORK = 64, 2 << 30
+_BATCH_DISPATCHES, _BATCH_WORK = 64, 8 << 30
 _UNIFORM_BYTES = 1024
 
 
