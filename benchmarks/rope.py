@@ -90,6 +90,7 @@ def row(shape: str, tokens: int, dtype: str, device: str) -> report.Row:
     return labels | times | ratios
 
 
+@torch.inference_mode()
 def call_costs(device: str) -> Iterator[report.Row]:
     """Wall time of eager calls on 32 tokens, which on a GPU is all spent by the host."""
     shape = next(iter(SHAPES))

@@ -157,7 +157,7 @@ if torch:
     def torch_must_see(arrays: tuple[Array, ...]) -> Any:
         if torch_is_watching():
             return any(isinstance(array, Tensor) for array in arrays)
-        return _any_requires_grad(*arrays) and _is_grad_enabled()
+        return _is_grad_enabled() and _any_requires_grad(*arrays)
 
 else:
 
