@@ -45,9 +45,12 @@ class Case:
         copies = timing.copies_to_evict(self.touched * getattr(torch, dtype).itemsize, device)
         self.sets = [[new(length), new(2 * SPAN), new(2 * SPAN)] for _ in range(copies)]
 
-    def compiled(self) -> Callable[..., Tensor]:
+    def rivals(self) -> dict[str, Callable[..., Tensor]]:
         torch.compiler.reset()
-        return partial(torch.compile(gathers, dynamic=False), **self.indices)
+        peers = {"torch.compile": torch.compile(gathers, dynamic=False), "PyTorch eager": gathers}
+        return {"tvm_rope": ours} | {
+            name: partial(it, **self.indices) for name, it in peers.items()
+        }
 
     def calls(self, function: Callable[..., object]) -> list[timing.Call]:
         return [partial(function, *terms) for terms in self.sets]
@@ -74,15 +77,20 @@ def both_passes(scores: Callable[..., Tensor], *terms: Tensor) -> tuple[Tensor, 
     return torch.autograd.grad(scores(*terms), terms, terms[0].detach())
 
 
+def speed_up(times: dict[str, float]) -> float:
+    return min(times["torch.compile"], times["PyTorch eager"]) / times["tvm_rope"]
+
+
 def forward(case: Case) -> report.Row:
     case.check(forward_pass)
-    rivals = {"tvm_rope": ours, "torch.compile": case.compiled()}
+    rivals = case.rivals()
     calls = {name: case.calls(rival) for name, rival in rivals.items()}
-    calls["PyTorch eager"] = case.calls(partial(gathers, **case.indices))
     times = timing.device_times(calls | {"Memory limit": case.stream(case.touched)}, case.device)
-    row = case.label | times | {"Speed-up": times["torch.compile"] / times["tvm_rope"]}
+    row = case.label | times | {"Speed-up": speed_up(times)}
     if case.device == "cuda":
-        walls = timing.wall_times({name: calls[name][0] for name in rivals}, case.device)
+        walls = timing.wall_times(
+            {name: calls[name][0] for name in ("tvm_rope", "torch.compile")}, case.device
+        )
         row |= {f"{name}, with host": time for name, time in walls.items()}
     return row
 
@@ -93,14 +101,13 @@ def backward(case: Case) -> report.Row:
         for term in terms:
             term.requires_grad_()
     case.check(both_passes)
-    rivals = {"tvm_rope": ours, "torch.compile": case.compiled()}
+    rivals = case.rivals()
     calls = {name: case.calls(partial(both_passes, rival)) for name, rival in rivals.items()}
     calls |= {f"{name} forward": case.calls(rival) for name, rival in rivals.items()}
     calls["limit"] = case.stream(2 * case.matrices * case.length * (case.length + 2 * SPAN))
     times = timing.device_times(calls, case.device)
     row = {name: times[name] - times[f"{name} forward"] for name in rivals}
-    speed_up = row["torch.compile"] / row["tvm_rope"]
-    return case.label | row | {"Memory limit": times["limit"], "Speed-up": speed_up}
+    return case.label | row | {"Memory limit": times["limit"], "Speed-up": speed_up(row)}
 
 
 def lengths(dtype: str, device: str) -> Iterator[report.Row]:

@@ -19,11 +19,11 @@ BFLOAT16 = ArraySpec("bfloat16", lanes=8)
 
 def check_both_ways(ops, terms):
     result = ops.disentangled_scores(
-        *(term.requires_grad_() for term in terms), scale=SCALE, max_distance=200
+        *(term.requires_grad_() for term in terms), scale=SCALE, max_distance=100
     )
-    assert_scores(result, terms, 200)
+    assert_scores(result, terms, 100)
     grad = terms[0].detach()
-    assert_gradients(torch.autograd.grad(result, terms, grad), grad, terms[1].shape[-1], 200)
+    assert_gradients(torch.autograd.grad(result, terms, grad), grad, terms[1].shape[-1], 100)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")

@@ -44,11 +44,6 @@ class Slots:
         """Whether the next distance always has the same slot or the next."""
         return bool(np.diff(self.table).max() <= 1)
 
-    def widest_window(self, distances: int) -> int:
-        """The most slots, first to last, that a run of consecutive distances can cover."""
-        padded = np.pad(self.table, (0, distances - 1), mode="edge")
-        return int((padded[distances - 1 :] - self.table).max()) + 1
-
 
 def slots_for(span: int, max_distance: int | None) -> Slots:
     """Checks both arguments and returns their tables, the same object for the same arguments."""

@@ -57,7 +57,9 @@ def plan(options: Options, arrays: Mapping[str, ArrayInfo], target: str) -> Plan
         wide=needs_int64(merged.values(), target),
         gradual=gradual,
     )
-    work = (2 + len(terms)) * c2c.size * c2c.itemsize
+    # A GPU's regime for little work has small tiles, which also suit any number of short matrices.
+    wastes_large_tiles = target != "llvm" and length <= 160 and 0 < length % 64 <= 32
+    work = (2 + len(terms)) * (length**2 if wastes_large_tiles else c2c.size) * c2c.itemsize
     return Plan(spec, ("out",), scalars, fresh, constants, written, work)
 
 

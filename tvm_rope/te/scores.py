@@ -7,7 +7,8 @@ A `tile` is divided into patches. Its blocks in order, all but `slots` with the 
 - if asked for, `query_fetch` and `key_fetch` read the parts of c2p and p2c that the tile uses, and
   `query_window` and `key_window` lay them out for all patches;
 - `by_query` and `by_key` gather, each along the rows of its source, so `by_key` is transposed;
-- `score` adds and scales, and `store` writes.
+- `score` adds and scales, and `store` writes;
+- `far_score` and `far_store`, if asked for, follow `content` alone in tiles that use one slot.
 
 Each element of `out` is written after its own element of c2c is read, so they may be one array.
 """
@@ -36,6 +37,8 @@ class Tiling:
     """A patch's columns come in runs of this many, dealt out in turn. It divides the length."""
     window_run: int = 0
     """If not 0, windows are copied, in aligned runs of this many. Needs `ScoresSpec.gradual`."""
+    far_tiles: bool = False
+    """Whether a tile that lies wholly in the first or last slot skips the gathers."""
     trim: int = 0
     """A tile that overhangs the matrix rereads the last row and run. With `trim`, a tile is one
     patch and is cut short instead, its gathers to a multiple of `trim`. `store` then does the work
@@ -128,40 +131,73 @@ class _Scores:
     def emit_tile(self) -> None:
         tiling, length, run = self.tiling, self.length, self.tiling.run
 
-        def run_of(p: Expr, r: Expr, c: Expr) -> Expr:
-            return (self.left + tiling.place(p, r, c // run * run)[1]) // run
-
         def read(p: Expr, r: Expr, c: Expr) -> Expr:
             i, j = self.top + tiling.place(p, r, c)[0], self.left + c
             if not tiling.trim:
-                i, j = self.clamp(i), tirx.min(run_of(p, r, c), length // run - 1) * run + c % run
+                i, j = self.clamp(i), tirx.min(self.run_of(p, c), length // run - 1) * run + c % run
             return self.arrays["c2c"][(*self.matrix, i, j)]
 
-        terms = {"c2c": read if tiling.trim else self.hold("content", read)}
-        if self.table is not None:
-            terms |= self.gather()
+        content = {"c2c": read if tiling.trim else self.hold("content", read)}
+        if self.table is None:
+            self.add_up("", content)
+        elif not tiling.far_tiles:
+            self.add_up("", content | self.gather())
+        else:
+            below = self.top - self.left - (tiling.columns - 1) >= self.reach
+            above = self.left - self.top - (tiling.rows - 1) >= self.reach
+            kernel, far = self.kernel, tirx.any(below, above)
+            with when(far):
+                slot = tirx.Select(below, kernel.scalar("width") - 1, kernel.index(0))
+                self.add_up("far_", content | self.in_one_slot(slot))
+            # A loop of at most one turn: TVM refuses to synchronise inside a branch.
+            with kernel.repeat("near", tirx.Select(far, 0, 1)):
+                self.add_up("", content | self.gather())
+
+    def add_up(self, prefix: str, terms: dict[str, Lookup]) -> None:
+        tiling, length = self.tiling, self.length
 
         def compute(*at: Expr) -> Expr:
             return self.score({name: term(*at) for name, term in terms.items()})
 
-        score = compute if tiling.trim else self.hold("score", compute)
+        score = compute if tiling.trim else self.hold(f"{prefix}score", compute)
 
         def write(p: Expr, r: Expr, c: Expr) -> None:
             i, j = tiling.place(p, r, c)
-            inside = tirx.all(self.top + i < length, run_of(p, r, c) < length // run)
-            with when(bool(tiling.trim) or inside):
+            inside = tirx.all(self.top + i < length, self.run_of(p, c) < length // tiling.run)
+            with when(self.is_inside(p)), when(bool(tiling.trim) or inside):
                 at = [*self.matrix, self.top + i, self.left + j]
                 store(self.arrays["out"], at, score(p, r, c))
 
-        self.kernel.step("store", [tiling.patches, *self.exact], write)
+        self.kernel.step(f"{prefix}store", [tiling.patches, *self.exact], write)
+
+    def run_of(self, p: Expr, c: Expr) -> Expr:
+        """Which run of the matrix's row holds a patch's column."""
+        run = self.tiling.run
+        return (self.left + self.tiling.place(p, 0, c // run * run)[1]) // run
+
+    def in_one_slot(self, slot: Expr) -> dict[str, Lookup]:
+        def term(array: str, first: Expr, axis: int) -> Lookup:
+            return lambda *at: self.element(array, first, self.tiling.place(*at)[axis], slot)
+
+        terms = {"c2p": term("c2p", self.top, 0), "p2c": term("p2c", self.left, 1)}
+        return {array: lookup for array, lookup in terms.items() if array in self.arrays}
 
     def hold(self, name: str, value: Lookup, transposed: bool = False) -> Lookup:
         """Computes `value` of each patch, row and column into scratch."""
         patches, order = self.tiling.patches, -1 if transposed else 1
         held = self.kernel.held([patches, *self.size[::order]], self.dtype)
         extents = [patches, *self.covered[::order]]
-        self.kernel.fill(name, held, lambda p, *at: value(p, *at[::order]), extents)
+
+        def compute(p: Expr, *at: Expr) -> None:
+            with when(name == "content" or self.is_inside(p)):
+                store(held, [p, *at], value(p, *at[::order]))
+
+        self.kernel.step(name, extents, compute)
         return lambda p, *at: held[(p, *at[::order])]
+
+    def is_inside(self, patch: Expr) -> Expr:
+        """Whether a patch has any row in the matrix."""
+        return bool(self.tiling.trim) or self.top + self.tiling.place(patch, 0, 0)[0] < self.length
 
     def clamp(self, token: Expr) -> Expr:
         return tirx.min(token, self.length - 1)
@@ -185,7 +221,7 @@ class _Scores:
             _Side("key", "p2c", self.left, columns, rows, lambda j, n: slot(n, j)),
         ]
         sides = [side for side in sides if side.array in self.arrays]
-        sources: list[Lookup] = [partial(self.element, side) for side in sides]
+        sources: list[Lookup] = [partial(self.element, side.array, side.first) for side in sides]
         if tiling.window_run:
             fetched = [self.fetch(side) for side in sides]
             sources = [self.assemble(*each) for each in zip(sides, fetched, strict=True)]
@@ -199,8 +235,8 @@ class _Scores:
 
         return {s.array: by_side(s, source) for s, source in zip(sides, sources, strict=True)}
 
-    def element(self, side: _Side, token: Expr, slot: Expr) -> Expr:
-        return self.arrays[side.array][(*self.matrix, self.clamp(side.first + token), slot)]
+    def element(self, array: str, first: Expr, token: Expr, slot: Expr) -> Expr:
+        return self.arrays[array][(*self.matrix, self.clamp(first + token), slot)]
 
     def piece(self, side: _Side, p: Expr, turn: Expr) -> tuple[Expr, Expr]:
         """The token, and which run of its window, that a patch fetches on a turn."""
@@ -215,7 +251,8 @@ class _Scores:
         def value(p: Expr, turn: Expr, lane: Expr) -> Expr:
             token, number = self.piece(side, p, turn)
             low, high = (side.slot(token, n) // run for n in (0, side.others - 1))
-            return self.element(side, token, tirx.min(low + number, high) * run + lane)
+            slot = tirx.min(low + number, high) * run + lane
+            return self.element(side.array, side.first, token, slot)
 
         shape = [patches, tiles_over(side.tokens * side.runs(run), patches), run]
         return self.kernel.fill(f"{side.name}_fetch", self.kernel.held(shape, self.dtype), value)

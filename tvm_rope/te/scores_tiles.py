@@ -40,10 +40,13 @@ class Tiled(Definition):
             # TVM would paste the divisions into every index; it leaves loaded values alone.
             place = self.held([len(extents)], self.machine.index)
             with T.sblock(f"{name}_place"):
+                unsigned = f"u{self.machine.index}"  # divides faster
+                rest = flat.astype(unsigned)
                 for axis in range(len(extents) - 1, 0, -1):
-                    store(place, [axis], tirx.truncmod(flat, extents[axis]))
-                    flat = tirx.truncdiv(flat, extents[axis])
-                store(place, [0], flat)
+                    extent = self.index(extents[axis]).astype(unsigned)
+                    store(place, [axis], self.index(tirx.truncmod(rest, extent)))
+                    rest = tirx.truncdiv(rest, extent)
+                store(place, [0], self.index(rest))
             yield [let(place[axis]) for axis in range(len(extents))]
 
     def held(self, shape: Sequence[int], dtype: str) -> Buffer:

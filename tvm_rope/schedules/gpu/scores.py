@@ -9,15 +9,22 @@ import math
 
 from tvm import s_tir, tirx
 
-from ...spec import ArraySpec, Knobs, Regimes
+from ...spec import ITEMSIZE, ArraySpec, Knobs, Regimes
 from ...spec.scores import ScoresSpec
 from ...te.scores import Tiling, define
 from .. import Hardware, largest_divisor
 from ..scores_blocks import give_to_threads, launch, place, share_out, shared_itemsize, sides
 
+_LARGE_BYTES = 8 << 20
+
 
 def defaults(spec: ScoresSpec, hardware: Hardware) -> Regimes:
-    return {0: {"rows": 64, "columns": 64, "threads": 128, "resident": 768}}
+    far = int(hardware.target == "cuda")  # their narrow loads are only known to pay there
+    small = {"rows": 32, "columns": 32, "threads": 64, "resident": 1024, "far_tiles": 0}
+    large = {"rows": 64, "columns": 64, "threads": 128, "resident": 768, "far_tiles": far}
+    if ITEMSIZE[spec.c2c.dtype] >= 4:
+        return {0: small | {"resident": 768, "far_tiles": far}}
+    return {0: small, _LARGE_BYTES: large if spec.c2c.lanes > 1 else large | {"resident": 512}}
 
 
 def choices(spec: ScoresSpec, hardware: Hardware) -> dict[str, list[int]]:
@@ -26,21 +33,24 @@ def choices(spec: ScoresSpec, hardware: Hardware) -> dict[str, list[int]]:
         "columns": [32, 64, 128],
         "threads": [64, 128, 256],
         "resident": [512, 768, 1024],
+        "far_tiles": [0, 1],
     }
 
 
 def lower(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     tiling = _tiling(spec, hardware, knobs)
-    sch = s_tir.Schedule(define(spec, hardware.machine, tiling))
+    sch = s_tir.Schedule(define(spec, hardware.machine, tiling), enable_check=False)
     vectors = {"content": tiling.run, "score": 1, "store": tiling.run}
     shared = ["slots"] if sides(spec) else []
+    if tiling.far_tiles:
+        vectors |= {"far_score": 1, "far_store": tiling.run}
     for side in sides(spec):
         vectors[f"by_{side}"] = 1
         if tiling.window_run:
             vectors |= dict.fromkeys((f"{side}_fetch", f"{side}_window"), tiling.window_run)
             shared.append(f"{side}_window")
     for name in dict.fromkeys(("tile_place", *vectors, *shared)):
-        if name != "store":
+        if not name.endswith("store"):
             place(sch, name, "shared" if name in shared else "local")
     if "key_window" in shared:
         _stagger(sch, "key_window", tiling.window_run)
@@ -62,9 +72,17 @@ def _tiling(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> Tiling:
     itemsize = shared_itemsize(spec.c2c.dtype, hardware)
     while 2 * (rows + 16) * (columns + 16) * itemsize > hardware.shared_bytes:
         rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
-    across = math.gcd(columns // run, 32)
+    across = math.gcd(columns // run, knobs.get("across", 32))
     down = largest_divisor(rows, min(knobs["threads"], hardware.max_threads) // across)
-    return Tiling(rows, columns, rows // down, columns // across, run, window_run)
+    return Tiling(
+        rows,
+        columns,
+        rows // down,
+        columns // across,
+        run,
+        window_run,
+        bool(sides(spec) and knobs["far_tiles"]),
+    )
 
 
 def _stagger(sch: s_tir.Schedule, name: str, run: int) -> None:

@@ -14,7 +14,8 @@ from ..scores_blocks import give_to_threads, launch, own_loops, place, share_out
 
 
 def defaults(spec: ScoresGradientSpec, hardware: Hardware) -> Regimes:
-    return {0: {"owners": 16, "window": 256, "threads": 128, "resident": 1024}}
+    threads = 128 if spec.grad.lanes > 1 else 256
+    return {0: {"owners": 16, "window": 256, "threads": threads, "resident": 1024}}
 
 
 def choices(spec: ScoresGradientSpec, hardware: Hardware) -> dict[str, list[int]]:
@@ -51,7 +52,9 @@ def _strips(spec: ScoresGradientSpec, hardware: Hardware, knobs: Knobs) -> Strip
     while owners * (window + 8) * itemsize > side_bytes:
         window //= 2
     if run == 1:
-        window = min(window, 16 * threads // owners)  # every element takes a register
+        window = min(
+            window, knobs.get("regs", 16) * threads // owners
+        )  # every element takes a register
     run = min(run, owners * window // threads)
     return Strips(owners, threads, window, threads // owners, run)
 
