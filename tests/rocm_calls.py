@@ -12,8 +12,8 @@ def zeros(*shape, dtype=float32):
     return torch.zeros(shape, dtype=dtype)
 
 
-def heads(dtype=bfloat16, width=128, lead=(TOKENS,)):
-    return zeros(*lead, 32, width, dtype=dtype), zeros(*lead, 8, width, dtype=dtype)
+def heads(dtype=bfloat16, width=128, lead=(TOKENS,), counts=(32, 8)):
+    return [zeros(*lead, count, width, dtype=dtype) for count in counts]
 
 
 def table(rotary_dim, width, dtype=float32, policy="raise"):
@@ -89,6 +89,8 @@ ALIGNED = {
     "rope-norm-cache": lambda ops: ops.rope(
         *heads(), Frequencies(128), ids(), inplace=True, norm=norm(), kv_cache=kv_cache(bfloat16)
     ),
+    "rope-odd-heads": lambda ops: ops.rope(*heads(float16, 64, counts=(9, 3)), Frequencies(64)),
+    "rope-norm-few-heads": lambda ops: ops.rope(*heads(counts=(4, 2)), table(128, 64), norm=norm()),
     "scores-float16": lambda ops: scores(ops, float16),
     "scores-bfloat16-in-place": lambda ops: scores(ops, bfloat16, in_place=True),
     "scores-float32-one-term": lambda ops: scores(ops, float32, terms=["p2c"]),

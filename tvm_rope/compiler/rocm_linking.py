@@ -44,7 +44,7 @@ def find_comgr() -> ctypes.CDLL | None:
     """A bare name comes first, since it also finds the copy that HIP has loaded."""
     torch = find_spec("torch")
     packages = [Path(torch.origin).parent] if torch and torch.origin else []
-    for folder in ("", *(root / "lib" for root in (*packages, _rocm_folder()))):
+    for folder in ("", *(str(root / "lib") for root in (*packages, _rocm_folder()))):
         for name in _COMGR_NAMES:
             with suppress(OSError):
                 return ctypes.CDLL(os.path.join(folder, name))
