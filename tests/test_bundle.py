@@ -1,5 +1,6 @@
 """Export, and running from a bundle with no compiler."""
 
+import itertools
 import json
 import os
 import platform
@@ -18,7 +19,8 @@ from tiny_models import CONFIGS, gradients, tiny_batch, tiny_model
 
 import tvm_rope
 from tvm_rope import Frequencies, cli, exporting, hf, reference
-from tvm_rope.ops import by_device
+from tvm_rope.ops import Ops, by_device
+from tvm_rope.plans.rope import LAYOUTS
 from tvm_rope.reference.rope import rope as exact_rope
 from tvm_rope.rehearsal import Rehearsal
 from tvm_rope.runtime import bundle
@@ -112,6 +114,21 @@ def test_a_config_covers_all_that_its_patched_model_calls(name, target, monkeypa
     assert len({plan.spec for plan in rehearsal.plans}) >= 2
 
 
+@pytest.mark.parametrize("target", BUNDLES)
+def test_a_config_covers_direct_calls_in_every_layout_and_size(target):
+    config = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+    ops, frequencies = Ops(rehearsal := Rehearsal(target)), Frequencies.from_config(config)
+    for layout, batch, length, inplace in itertools.product(LAYOUTS, (1, 2), (1, 7), (False, True)):
+        sizes = {"t": length, "b": batch, "s": length, "h": 8, "d": 64}
+        qkv = torch.zeros([sizes[axis] for axis in layout], dtype=torch.float16)
+        q, k, _ = qkv.split([4, 2, 2], layout.index("h"))
+        for angles in (frequencies, frequencies.table(16, like=q)):
+            for positions in (3, torch.arange(length)):
+                ops.rope(q, k, angles, positions, layout=layout, inplace=inplace)
+    exported = exporting._wanted(target, config, torch.float16, None, ())
+    assert {plan.spec for plan in rehearsal.plans} <= {spec for spec, _ in exported}
+
+
 def test_torch_compile_keeps_to_the_bundle(small):
     ops = tvm_rope.load(small)
     compiled = torch.compile(lambda q: ops.rope(q, None, ANGLES, 5)[0], backend="eager")
@@ -188,7 +205,7 @@ def test_a_damaged_bundle_is_refused(small, damage, message):
 @pytest.mark.parametrize("target", BUNDLES)
 def test_todays_planner_fits_the_kernels_of_format_1(target):
     rehearsal = Rehearsal(target)
-    tvm_rope.ops.Ops(rehearsal).rope(*rope_call())
+    Ops(rehearsal).rope(*rope_call())
     (plan,) = rehearsal.plans
     kernel = bundle.Bundle(STORED / target)(plan.spec, target, BUNDLES[target])
     for launch in kernel.regime_for(plan.work).launches:

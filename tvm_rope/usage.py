@@ -85,7 +85,7 @@ def _direct_calls(shape: RopeShape, dtype: str, axes: Axes) -> Iterator[RopeCall
     yield RopeCall(shape, dtype, "thd", "cache", "int64", inplace=True)
     for angles, inplace in itertools.product(("frequencies", "table"), (False, True)):
         packed = RopeCall(shape, dtype, "thd", angles, "int64", inplace, axes)
-        for layout in ("thd", "bshd", "bhsd"):  # sbhd shares bshd's kernels
+        for layout in ("thd", "bshd"):  # the layouts with a batch axis share their kernels
             yield replace(packed, layout=layout)
             yield replace(packed, layout=layout, positions="offset", axes=None)
         yield replace(packed, positions="int32")
