@@ -106,7 +106,8 @@ class _Gradient:
         return self.first_owner + 1 - self.kernel.index(self.starts[self.width - band])
 
     def sum_group(self, side: str, first_band: Expr) -> None:
-        kernel, strips, run = self.kernel, self.strips, self.strips.run
+        kernel, strips = self.kernel, self.strips
+        run, across = strips.run, strips.across_owners
         owners, last_band, zero = strips.owners, self.width - 1, tirx.const(0, self.real)
         inner = kernel.held([strips.bands, owners], self.real)
         outer = kernel.held([owners, strips.parts, 2], self.real)
@@ -141,30 +142,23 @@ class _Gradient:
                 low, count = clip(edges[b, 0], edges[b, 1])
                 with (
                     T.serial(kernel.index(0), count, unroll=False) as step,
-                    (T.vectorized if strips.across_owners else T.unroll)(*every_owner) as o,
+                    (T.vectorized if across else T.unroll)(*every_owner) as o,
                 ):
                     store(inner, [b, o], inner[b, o] + term(o, low + step))
 
             def add_outer(owner: Expr, part: Expr) -> None:
-                for which, (low, count) in enumerate(
-                    (clip(first, inner_begin), clip(inner_end, end))
-                ):
+                bands = clip(first, inner_begin), clip(inner_end, end)
+                for which, (low, count) in enumerate(bands):
                     with (
                         when(count > 0),
                         T.serial(kernel.index(0), tiles_over(count - part, strips.parts)) as step,
-                        T.vectorized(*every_owner)
-                        if strips.across_owners
-                        else nullcontext(owner) as o,
+                        T.vectorized(*every_owner) if across else nullcontext(owner) as o,
                     ):
                         total = outer[o, part, which] + term(o, low + part + step * strips.parts)
                         store(outer, [o, part, which], total)
 
             kernel.step(f"{side}_add_inner", [strips.bands], add_inner)
-            kernel.step(
-                f"{side}_add_outer",
-                [1 if strips.across_owners else owners, strips.parts],
-                add_outer,
-            )
+            kernel.step(f"{side}_add_outer", [1 if across else owners, strips.parts], add_outer)
         self.write_sums(side, first_band, inner, outer)
 
     def write_sums(self, side: str, first_band: Expr, inner: Buffer, outer: Buffer) -> None:
@@ -230,8 +224,7 @@ class _Gradient:
 
     def fetch(self, side: str, first: Expr, others: Expr) -> Buffer:
         """The strip's part of `grad` from other `first` on, with zeros outside the matrix."""
-        kernel, strips = self.kernel, self.strips
-        run = strips.run
+        kernel, strips, run = self.kernel, self.strips, self.strips.run
         low, high = let(tirx.max(-first, 0)), let(tirx.min(self.length - first, others))
 
         def element(*at: Expr) -> tuple[list[Expr], Expr]:

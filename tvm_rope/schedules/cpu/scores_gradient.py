@@ -25,6 +25,7 @@ def choices(spec: ScoresGradientSpec, hardware: Hardware) -> dict[str, list[int]
 
 def lower(spec: ScoresGradientSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     strips = Strips(knobs["owners"], knobs["bands"], knobs["window"], 1, across_owners=True)
+    # TVM would refuse to vectorise a stage that reads sums which two blocks write.
     sch = s_tir.Schedule(define(spec, hardware.machine, strips), enable_check=False)
     sch.parallel(own_loops(sch, "strip")[0])
     sides = [side for side in passes(spec) if side != "plain"]

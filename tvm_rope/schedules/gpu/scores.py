@@ -1,11 +1,9 @@
 """The scores on a GPU: a block per tile, and a thread per patch, which it keeps in registers.
 
-Global memory is only touched in whole vectors along rows: the block copies the windows of c2p and
+Global memory is touched along rows, in whole vectors: the block copies the windows of c2p and
 p2c to shared memory, and both gathers read from there. c2c is requested first, so all of a tile's
 loads are in flight together.
 """
-
-import math
 
 from tvm import s_tir, tirx
 
@@ -19,7 +17,7 @@ _LARGE_BYTES = 8 << 20
 
 
 def defaults(spec: ScoresSpec, hardware: Hardware) -> Regimes:
-    far = int(hardware.target == "cuda")  # their narrow loads are only known to pay there
+    far = int(hardware.target == "cuda")  # far tiles use narrow loads, only timed there
     small = {"rows": 32, "columns": 32, "threads": 64, "resident": 1024, "far_tiles": 0}
     large = {"rows": 64, "columns": 64, "threads": 128, "resident": 768, "far_tiles": far}
     if ITEMSIZE[spec.c2c.dtype] >= 4:
@@ -39,6 +37,7 @@ def choices(spec: ScoresSpec, hardware: Hardware) -> dict[str, list[int]]:
 
 def lower(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     tiling = _tiling(spec, hardware, knobs)
+    # TVM cannot prove that the table-driven gathers cover what is read from them.
     sch = s_tir.Schedule(define(spec, hardware.machine, tiling), enable_check=False)
     vectors = {"content": tiling.run, "score": 1, "store": tiling.run}
     shared = ["slots"] if sides(spec) else []
@@ -72,17 +71,11 @@ def _tiling(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> Tiling:
     itemsize = shared_itemsize(spec.c2c.dtype, hardware)
     while 2 * (rows + 16) * (columns + 16) * itemsize > hardware.shared_bytes:
         rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
-    across = math.gcd(columns // run, knobs.get("across", 32))
+    # A thread has at least two columns, which share the work of addressing a row.
+    across = min(columns // max(run, 2), 32)
     down = largest_divisor(rows, min(knobs["threads"], hardware.max_threads) // across)
-    return Tiling(
-        rows,
-        columns,
-        rows // down,
-        columns // across,
-        run,
-        window_run,
-        bool(sides(spec) and knobs["far_tiles"]),
-    )
+    far_tiles = bool(sides(spec) and knobs["far_tiles"])
+    return Tiling(rows, columns, rows // down, columns // across, run, window_run, far_tiles)
 
 
 def _stagger(sch: s_tir.Schedule, name: str, run: int) -> None:

@@ -52,9 +52,7 @@ def _strips(spec: ScoresGradientSpec, hardware: Hardware, knobs: Knobs) -> Strip
     while owners * (window + 8) * itemsize > side_bytes:
         window //= 2
     if run == 1:
-        window = min(
-            window, knobs.get("regs", 16) * threads // owners
-        )  # every element takes a register
+        window = min(window, 16 * threads // owners)  # every element takes a register
     run = min(run, owners * window // threads)
     return Strips(owners, threads, window, threads // owners, run)
 
