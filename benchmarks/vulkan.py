@@ -20,7 +20,7 @@ from . import report, timing
 
 Case = tuple[str, list[torch.Tensor], Callable[..., Any]]
 """A label, the arrays, and a function of the operators and those arrays that returns one result."""
-_ROUND_SECONDS = 0.02
+_ROUND_SECONDS = 0.06  # long enough to hide the wait, which takes most of a millisecond
 _ROWS = 16384
 
 

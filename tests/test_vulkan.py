@@ -213,6 +213,17 @@ def test_an_array_just_past_lavapipes_real_binding_limit(ops):
     np.testing.assert_allclose(array[:, :, :16].numpy(), rotated, atol=2e-6)
 
 
+@pytest.mark.gpu
+def test_an_array_of_more_than_two_billion_elements(ops):
+    values = np.zeros((2**21 + 3, 1, 1024), np.float16)
+    values[::65536, :, :16] = normal(33, 1, 16)
+    array = ops.array(values)
+    ops.rope(array, None, FREQUENCIES, inplace=True)
+    for token in range(0, len(values), 2**19):
+        expected = rope(values[token : token + 1], FREQUENCIES, token)
+        assert_rounded(array[token : token + 1].numpy(), expected, scale=1.5)
+
+
 def test_the_gradient_of_resident_scores():
     backend = fresh_backend(resident=True)
     grad = backend.randn(2, 21, 21, dtype=torch.float16)

@@ -1,18 +1,18 @@
 """Rewrites any lowered kernel into the TIR that WGSL can express. It knows no operator."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
 from tvm import tirx
-from tvm_ffi import StructuralKey, structural_map
+from tvm_ffi import StructuralKey, structural_equal, structural_map
 
 from ..spec import ITEMSIZE
 from ..spec.vulkan import Variant
 from ..te.builder import Buffer, Expr
 from . import vulkan_numbers as numbers
 from .lowering import collect
-from .vulkan_memory import Memories, split_type
+from .vulkan_memory import Memories, Split, split_type
 from .vulkan_numbers import Value
 from .vulkan_words import Code, Word
 
@@ -98,7 +98,7 @@ class Legalizer:
         self._seen = {}  # memory may have changed
         match statement:
             case tirx.SeqStmt():
-                for each in statement.seq:
+                for each in _merge_branches(statement.seq):
                     self._write(each)
             case tirx.AttrStmt():
                 self._write(statement.body)
@@ -126,11 +126,17 @@ class Legalizer:
             case tirx.Evaluate() if not isinstance(statement.value, tvm.ir.Call):
                 pass
             case tirx.Evaluate() if statement.value.op.name == "tirx.tvm_storage_sync":
-                code.emit(tirx.Evaluate(tirx.op.tvm_storage_sync("shared")))
+                code.barrier()
             case tirx.DeclBuffer():
                 pass
             case _:
                 raise NotImplementedError(f"the vulkan target cannot run {statement}")
+
+    def _load(self, buffer: Buffer, index: Expr) -> list[Value]:
+        memory, run = self._memories[buffer], self._memories.run(buffer, index)
+        parts = self._memories.split(buffer, run)
+        firsts = [Split(*map(self._word, parts))] if parts else self._lanes(run.first)
+        return [value for first in firsts for value in memory.load(run, first)]
 
     def _store(self, buffer: Buffer, index: Expr, values: list[Value]) -> None:
         memory, run = self._memories[buffer], self._memories.run(buffer, index)
@@ -171,9 +177,7 @@ class Legalizer:
                 operands = self._zip(expr.condition, expr.true_value, expr.false_value)
                 return [numbers.select(*lane) for lane in operands]
             case tvm.ir.TensorLoad():
-                memory = self._memories[expr.source]
-                run = self._memories.run(expr.source, *expr.indices)
-                return [it for first in self._lanes(run.first) for it in memory.load(run, first)]
+                return self._load(expr.source, expr.indices[0])
             case tirx.Broadcast():
                 return self._lanes(expr.value) * count
             case tirx.Ramp():
@@ -214,6 +218,33 @@ class Legalizer:
         lanes = [self._lanes(operand) for operand in operands]
         count = max(map(len, lanes))
         return list(zip(*(each * (count // len(each)) for each in lanes), strict=True))
+
+
+def _merge_branches(statements: Sequence[tirx.Stmt]) -> list[tirx.Stmt]:
+    """Unrolling repeats a condition for each element. As one branch, their loads overlap."""
+    groups: list[list[Any]] = []
+    for each in statements:
+        last = groups[-1][0] if groups else None
+        if (
+            isinstance(each, tirx.IfThenElse)
+            and isinstance(last, tirx.IfThenElse)
+            and structural_equal(each.condition, last.condition)
+            and not collect(each.condition, tvm.ir.TensorLoad)
+        ):
+            groups[-1].append(each)
+        else:
+            groups.append([each])
+
+    def joined(cases: list[tirx.Stmt | None]) -> tirx.Stmt | None:
+        parts = [it.seq if isinstance(it, tirx.SeqStmt) else [it] for it in cases if it is not None]
+        flat = [statement for part in parts for statement in part]
+        return tirx.SeqStmt(flat) if len(flat) > 1 else next(iter(flat), None)
+
+    def merged(group: list[Any]) -> tirx.Stmt:
+        then, otherwise = [it.then_case for it in group], [it.else_case for it in group]
+        return tirx.IfThenElse(group[0].condition, joined(then), joined(otherwise))
+
+    return [merged(group) if len(group) > 1 else group[0] for group in groups]
 
 
 def _without_unread_scratch(body: tirx.Stmt) -> tirx.Stmt:

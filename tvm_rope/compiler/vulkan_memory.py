@@ -44,6 +44,34 @@ class Run(NamedTuple):
     """The largest power of two that divides both its address and its size, in bytes."""
 
 
+@dataclass(frozen=True)
+class Split:
+    """A position as a multiple of the element size, plus the rest.
+
+    In a gather, rows share their rests and columns their multiples. Taking the element and the
+    place within it from the two parts leaves little to compute for each single access.
+    """
+
+    multiple: Word
+    low: Word
+
+    @property
+    def code(self) -> Code:
+        return self.low.code
+
+    def __add__(self, other: Word | int) -> "Split":
+        """A word has to be a multiple of the element size."""
+        if isinstance(other, int):
+            return Split(self.multiple, self.low + other)
+        return Split(self.multiple + other, self.low)
+
+    def __mul__(self, factor: int) -> "Split":
+        return Split(self.multiple * factor, self.low * factor)
+
+    def __rshift__(self, count: int) -> Word:
+        return self.multiple.shift_signed(count) + self.low.shift_signed(count)
+
+
 @dataclass
 class Memory:
     """One array or scratch allocation, with all the buffers that are views of it."""
@@ -57,6 +85,7 @@ class Memory:
     page_bytes: int = 0
     start: Value = None
     """The byte of the pages at which an array begins."""
+    _writes: int = 0
 
     def settle(self) -> None:
         """Chooses the layout, once all accesses are known."""
@@ -96,6 +125,7 @@ class Memory:
         return from_pieces(pieces, size, run.dtype)
 
     def store(self, run: Run, first: Value, values: Sequence[Value]) -> None:
+        self._writes += 1
         size = min(run.span, self.held)
         pieces = to_pieces(values, run.dtype, size)
         for number, position in enumerate(self._positions(run, first, size * self.lanes)):
@@ -103,9 +133,9 @@ class Memory:
 
     def _positions(self, run: Run, first: Value, size: int) -> list[Value]:
         """Where each of a run's reads or writes of `size` bytes begins, in grains."""
-        if len(self.pages) <= 1:
-            first = _low(first)
-        elif isinstance(first, Word):
+        if len(self.pages) <= 1 and isinstance(first, Pair):
+            first = first.low
+        elif len(self.pages) > 1 and isinstance(first, Word):
             first = Pair(first, first.shift_signed(31))
         first = first * (run.stride // self.grain)
         if self.start:
@@ -123,14 +153,20 @@ class Memory:
         if self.in_registers:
             return [code.value_of(self._variable(position))]
 
+        lane = None
+        if lanes < self.lanes:
+            lane = _low(position) >> _log2(self.held // self.grain) & self.lanes - 1
+
         def element(page: Buffer, index: Word) -> Expr:
-            if lanes < self.lanes:
-                lane = _low(position) >> _log2(self.held // self.grain) & self.lanes - 1
+            if lane:
                 return tirx.call_extern(dtype, LANE, page[index.expr], lane.expr)
             return _atomic("Load", page, index) if self.atomic else page[index.expr]
 
         if len(self.pages) == 1:
-            loaded = code.let(element(self.pages[0], self._index(position)), dtype)
+            page, index = self.pages[0], self._index(position)
+            moment = (code.epoch, self._writes) if self.stores else None
+            key = (id(self), moment, index, lane)
+            loaded = code.named(key, lambda: element(page, index), dtype)
         else:
             held = code.allocate(1, dtype)
             self._visit(position, lambda *at: code.emit(tirx.BufferStore(held, element(*at), [0])))
@@ -210,15 +246,44 @@ class Memories:
     def __getitem__(self, buffer: Buffer) -> Memory:
         return self._owners[buffer]
 
+    def split(self, buffer: Buffer, run: Run) -> tuple[Expr, Expr] | None:
+        """The two parts of a `Split` for a load of less than an element, if it has them."""
+        memory = self[buffer]
+        element = memory.held * memory.lanes
+        # In bytes, a part of a position near the end of a binding could overflow.
+        is_safe = memory.scope == "shared" or (len(memory.pages) == 1 and memory.grain > 1)
+        if not (
+            is_safe and str(run.first.ty) == "int32" and run.span < element <= memory.alignment
+        ):
+            return None
+        multiple = rest = tirx.IntImm("int32", 0)
+        for term in _terms(run.first):
+            if self._divisor(term) * run.stride % element:
+                rest += term
+            else:
+                multiple += term
+        return None if isinstance(multiple, tirx.IntImm) else (multiple, rest)
+
+    def _divisor(self, index: Expr) -> int:
+        residues = self._analyzer.modular_set(index)
+        return math.gcd(residues.coeff, residues.base)
+
     def run(self, buffer: Buffer, index: Expr) -> Run:
         dtype, count = split_type(buffer.dtype)
         stride = alignment = count * ITEMSIZE[dtype]
         if isinstance(index, tirx.Ramp) and self._analyzer.can_prove_equal(index.stride, 1):
             index, count = index.base, count * int(index.lanes)
-            residues = self._analyzer.modular_set(index)
-            alignment *= math.gcd(residues.coeff, residues.base)
+            alignment *= self._divisor(index)
         span = math.gcd(alignment, count * ITEMSIZE[dtype], self[buffer].alignment, _VECTOR_BYTES)
         return Run(index, dtype, stride, count, span)
+
+
+def _terms(index: Expr) -> list[Expr]:
+    if isinstance(index, tirx.Add):
+        return [*_terms(index.a), *_terms(index.b)]
+    if isinstance(index, tirx.Sub):
+        return [*_terms(index.a), *(-term for term in _terms(index.b))]
+    return [index]
 
 
 def _atomic(operation: str, page: Buffer, index: Word, *operands: Word) -> Expr:
@@ -227,7 +292,7 @@ def _atomic(operation: str, page: Buffer, index: Word, *operands: Word) -> Expr:
 
 
 def _low(value: Value) -> Word:
-    return value.low if isinstance(value, Pair) else value
+    return value.low if isinstance(value, Pair | Split) else value
 
 
 def _log2(power: int) -> int:

@@ -111,6 +111,8 @@ class Code:
         self._constants: dict[tuple[int, str], Word] = {}
         self._assigned: dict[Buffer, Word] = {}
         self._count = 0
+        self.epoch = 0
+        """Changes wherever memory may have been written by code that does not come just before."""
 
     def constant(self, value: int, dtype: str = "uint32") -> Word:
         key = int(value) & ONES, dtype
@@ -162,6 +164,10 @@ class Code:
         self.emit(tirx.AllocBuffer(buffer))
         return buffer
 
+    def barrier(self) -> None:
+        self.emit(tirx.Evaluate(tirx.op.tvm_storage_sync("shared")))
+        self.epoch += 1
+
     def assign(self, variable: Buffer, word: Word) -> None:
         """Sets a buffer of one word."""
         self.emit(tirx.BufferStore(variable, word.expr, [0]))
@@ -191,7 +197,7 @@ class Code:
         step = tirx.Var(self.name("step"), "int32")
         # A literal bound lets the driver unroll.
         end = count.read_as("int32") if count.known is None else tirx.IntImm("int32", count.known)
-        self._assigned = {}
+        self._assigned, self.epoch = {}, self.epoch + 1
         with self._block(lambda body: self.emit(tirx.For(step, 0, end, tirx.ForKind.SERIAL, body))):
             yield self.let(step, "int32")
 
