@@ -66,10 +66,12 @@ def _tiling(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> Tiling:
     def run_of(array: ArraySpec | None) -> int:
         return min(array.lanes, hardware.max_lanes) if array else 0
 
-    run, window_run = run_of(spec.c2c), run_of(spec.c2p or spec.p2c) if spec.gradual else 0
+    # Without windows, the gathers read global memory.
+    windows = spec.gradual and knobs.get("windows", 1)
+    run, window_run = run_of(spec.c2c), run_of(spec.c2p or spec.p2c) if windows else 0
     rows, columns = knobs["rows"], knobs["columns"]
     itemsize = shared_itemsize(spec.c2c.dtype, hardware)
-    while 2 * (rows + 16) * (columns + 16) * itemsize > hardware.shared_bytes:
+    while windows and 2 * (rows + 16) * (columns + 16) * itemsize > hardware.shared_bytes:
         rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
     # A thread has at least two columns, which share the work of addressing a row.
     across = min(columns // max(run, 2), 32)
