@@ -70,8 +70,10 @@ class Rope(Operator):
 
 
 class _Rotation(torch.autograd.Function):
-    """`Rope` for eager training's usual call. Up to thousands of tokens the host's time is all of
-    the time, and knowing the arrays in advance saves a third of it."""
+    """`Rope` for eager training's usual call, with as little Python as possible.
+
+    On a GPU, the host bounds a step up to thousands of tokens.
+    """
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor | None, call: tuple[Any, ...]) -> Any:
