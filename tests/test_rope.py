@@ -121,8 +121,6 @@ def test_more_tokens_or_sequences_than_a_grid_axis_holds(backend, shape):
 
 
 def test_offsets_past_int32(backend):
-    if backend.target == "vulkan":
-        pytest.skip("arrays past the binding limit have tests of their own")
     buffer = torch.empty(2**31 + 2**20, dtype=torch.float16, device=backend.device)
     q = buffer.as_strided((3, 2, 16), (2**30 + 2**10, 16, 1))  # touches three pages
     q.copy_(backend.randn(3, 2, 16))

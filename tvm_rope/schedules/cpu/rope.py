@@ -24,7 +24,7 @@ _UNROLLED_CHUNKS = 8
 def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
     vectors = 2 if spec.style == "neox" and not spec.normed else 1
     return {
-        0: {"pairs": vectors * hardware.vector_bytes // 4, "tokens": 1, "thread_bytes": 128 << 10}
+        0: {"pairs": vectors * hardware.vector_bytes // 4, "tokens": 1, "thread_bytes": 256 << 10}
     }
 
 
