@@ -146,7 +146,7 @@ def test_decode_and_prefill_get_their_own_winners(three_candidates, tmp_path):
     ids=[
         "lucky trial",
         "within noise",
-        "slower between the probes",
+        "slower at the next size",
         "slower in the shipped kernel",
     ],
 )

@@ -23,12 +23,13 @@ from .winners import HAND, Winners
 from .workers import Device, WorkerError
 
 _BATCH = 12
-_FINALISTS = 3
+_FINALISTS = 15
 # In a trial and in a final. A CPU's times scatter most.
 _ROUNDS = {"cuda": (3, 11), "rocm": (3, 11), "vulkan": (3, 11), "llvm": (5, 31)}
 _MOST_WORK = {"cuda": 1 << 30, "rocm": 1 << 30, "vulkan": 64 << 20, "llvm": 128 << 20}
 _FEWEST_SIZES = 7
-_PROBE_STEP = 3
+# A CPU's best thread count changes from one size to the next.
+_PROBE_STEP = {"cuda": 3, "rocm": 3, "vulkan": 3, "llvm": 1}
 
 
 class Trial(NamedTuple):
@@ -45,7 +46,7 @@ def plan_of(call: Workload, size: Any, target: str) -> Plan:
 
 
 class Task:
-    """Trials probe every third size of the call's ladder, and the final times them all."""
+    """Trials probe some sizes of the call's ladder, and the final times them all."""
 
     def __init__(self, call: Workload, target: str, arch: str, device: str, folder: Path) -> None:
         self.call, self._folder = call, folder
@@ -56,7 +57,7 @@ class Task:
         assert spec is not None
         self._trial_rounds, self._final_rounds = _ROUNDS[target]
         self._sizes = range(len(plans))
-        self._probes = self._sizes[::_PROBE_STEP]
+        self._probes = self._sizes[:: _PROBE_STEP[target]]
         self.subject = bench.Subject(call, spec, target, arch)
 
         hardware = hardware_of(target, arch)
@@ -98,7 +99,7 @@ class Task:
 
     def next_batch(self, trials: int) -> list[Knobs]:
         """The hand's knobs and their neighbours take up to half of the trials; then the model."""
-        hands = [knobs for _, knobs in sorted(self._hand.items(), reverse=True)]
+        hands = [dict(sorted(self._hand[work].items())) for work in sorted(self._hand)[::-1]]
         near = itertools.chain(hands, *itertools.zip_longest(*map(self._search.neighbours, hands)))
         seeds = {spell(knobs): knobs for knobs in near if knobs and self._is_new(knobs)}
         room = min(-(-trials // 2) - len(self.trials), 2 * _BATCH)
@@ -184,7 +185,8 @@ class Task:
     def _leaders(self, probe: int) -> list[Knobs]:
         timed = [(trial.ratios[probe], trial.knobs) for trial in self.trials if trial.ratios]
         hand = serving(self._hand, self._works[self._probes[probe]])
-        return [it for _, it in sorted(timed, key=itemgetter(0)) if it != hand][:_FINALISTS]
+        ranked = [knobs for _, knobs in sorted(timed, key=itemgetter(0)) if knobs != hand]
+        return ranked[: -(-_FINALISTS // len(self._probes))]
 
     def _race(
         self,
