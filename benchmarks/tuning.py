@@ -1,98 +1,69 @@
-"""The shipped schedules against the hand's, at sizes that the tuner never timed.
-
-With --record it first renews the shipped logs for this machine's architecture.
-"""
+"""What the shipped logs measured. With --record, renews them on this machine first."""
 
 import argparse
-import functools
+import json
 import shutil
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import tvm_rope
-from benchmarks import report, timing
-from tvm_rope.ops import Ops
+from benchmarks import report
 from tvm_rope.runtime import logs
-from tvm_rope.runtime.cache import cached_kernel
-from tvm_rope.runtime.executor import Executor
-from tvm_rope.runtime.spec_json import encode
-from tvm_rope.tuning import bench
-from tvm_rope.tuning.task import plan_of
-from tvm_rope.usage import tuned_calls
-from tvm_rope.workloads import RopeCall, Workload
+from tvm_rope.runtime.launcher import TARGETS
 
 CONFIGS = sorted((logs.SHIPPED / "configs").glob("*.json"))
-TOKENS = {"cuda": (2, 48, 384, 3072, 12288), "llvm": (2, 48, 384, 3072)}
-BATCHES = {
-    "cuda": ((1, 96), (1, 320), (16, 128), (12, 512), (3, 1024)),
-    "llvm": ((1, 96), (1, 320), (16, 128), (3, 512)),
+SHOWN = {
+    "rope": ("1 token", "32 tokens", "256 tokens", "2,048 tokens", "16,384 tokens"),
+    "scores": tuple(
+        f"{size} tokens" for size in ("1 x 64", "1 x 256", "1 x 512", "4 x 512", "2 x 2,048")
+    ),
 }
 
 
-def record(target: str, trials: int, jobs: int | None, log_dir: Path) -> None:
-    arch, _ = bench.describe(target, None)
-    tvm_rope.tune(target, CONFIGS, trials=trials, jobs=jobs, log_dir=log_dir)
-    shutil.copy(logs.winners_path(log_dir, target, arch), logs.SHIPPED)
-
-
-def row(call: Workload, target: str, sizes: dict[str, tuple[int, int]]) -> report.Row:
-    device, (arch, _) = "cuda" if target == "cuda" else "cpu", bench.describe(target, None)
-    spec = plan_of(call, call.LADDER[0], target).spec
-    with tempfile.TemporaryDirectory() as no_logs:
-        shipped = tvm_rope.build(target, log_dir=no_logs)
-        bench.check(
-            bench.Subject(call, spec, target, arch), shipped._executor.kernel(spec, target, arch)
-        )
-    rivals, cells = {"hand": Ops(Executor(target, cached_kernel)), "shipped": shipped}, {}
-    for label, size in sizes.items():
-        inputs, work = bench.QuickInputs(device), plan_of(call, size, target).work
-        sets = [
-            call.prepare(size, inputs, "apart") for _ in range(timing.copies_to_evict(work, device))
-        ]
-        calls = {
-            name: [functools.partial(it.run, ops) for it in sets] for name, ops in rivals.items()
-        }
-        times = timing.device_times(calls, device)
-        cells[label] = " / ".join(
-            f"{times[name]:.3g}" if times[name] < 1e3 else f"{times[name]:,.0f}" for name in rivals
-        )
-    records = logs.read(logs.winners_path(logs.SHIPPED, target, arch))
-    measured = next(it["sizes"] for it in records if it["kernel"] == encode(spec))
-    gap = max(it["tuned_us"] / it["best_us"] - 1 for it in measured)
-    name = str(call).removeprefix("rope ")
+def row(record: logs.Record) -> report.Row:
+    sizes, operator = record["sizes"], record["kernel"]["operator"]
+    cells = {
+        it["size"]: f"{number(it['hand_us'])} / {number(it['tuned_us'])}"
+        for it in sizes
+        if it["size"] in SHOWN[operator]
+    }
+    gain = max(1 - it["tuned_us"] / it["hand_us"] for it in sizes)
+    gap = max(it["tuned_us"] / it["best_us"] - 1 for it in sizes)
     return {
-        "Kernel": name,
-        "Uses": shipped.schedules()[0].source,
+        "Kernel": record["call"].removeprefix(operator).lstrip(", "),
         **cells,
+        "Most saved": f"{gain:.1%}" if record["regimes"] else "hand kept",
         "Gap": f"{max(gap, 0):.1%}",
     }
 
 
-def rows(target: str, of_rope: bool) -> Iterator[report.Row]:
-    sizes = {f"{count:,} tokens": (1, count) for count in TOKENS[target]}
-    if not of_rope:
-        sizes = {f"{batch} x {length:,}": (batch, length) for batch, length in BATCHES[target]}
-    for call in tuned_calls(CONFIGS, None):
-        if isinstance(call, RopeCall) == of_rope:
-            yield row(call, target, sizes)
+def number(microseconds: float) -> str:
+    return f"{microseconds:,.{0 if microseconds >= 100 else 1 if microseconds >= 10 else 2}f}"
+
+
+def publish(path: Path) -> None:
+    records = sorted(logs.read(path), key=lambda record: record["call"])
+    report.RESULTS.mkdir(parents=True, exist_ok=True)
+    for operator in SHOWN:
+        if chosen := [it for it in records if it["kernel"]["operator"] == operator]:
+            result = {"machine": chosen[0]["device"], "rows": [*map(row, chosen)]}
+            name = f"tuning_{operator}_{path.name.partition('-')[0]}"
+            (report.RESULTS / f"{name}.json").write_text(json.dumps(result))
+            print(f"\n{name}\n{report.markdown(result)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target", choices=TOKENS)
-    parser.add_argument("--record", action="store_true")
+    parser.add_argument("--record", choices=TARGETS)
     parser.add_argument("--trials", type=int, default=32)
-    parser.add_argument("--jobs", type=int)
     parser.add_argument("--log-dir", type=Path, default=report.RESULTS / "tuning_logs")
     options = parser.parse_args()
     if options.record:
-        record(options.target, options.trials, options.jobs, options.log_dir)
-    device = "cuda" if options.target == "cuda" else "cpu"
-    for name in ("rope", "scores"):
-        report.publish(
-            f"tuning_{name}_{options.target}", rows(options.target, name == "rope"), device
-        )
+        tvm_rope.tune(options.record, CONFIGS, trials=options.trials, log_dir=options.log_dir)
+        for path in options.log_dir.glob(f"{options.record}-*.jsonl"):
+            if ".trials" not in path.suffixes:
+                shutil.copy(path, logs.SHIPPED)
+    for path in sorted(logs.SHIPPED.glob("*.jsonl")):
+        publish(path)
 
 
 if __name__ == "__main__":

@@ -180,7 +180,7 @@ def shipped_calls(target):
 
 @pytest.mark.parametrize(("target", "arch"), [("cuda", "sm_90"), ("llvm", "x86-64-v4-bf16")])
 def test_the_shipped_logs_are_current(target, arch):
-    """After a change to a kernel, `python -m benchmarks.tuning TARGET --record` renews them."""
+    """After a change to a kernel, `python -m benchmarks.tuning --record TARGET` renews them."""
     records = {
         spell(it["kernel"]): it for it in logs.read(logs.winners_path(SHIPPED, target, arch))
     }

@@ -107,7 +107,7 @@ def _checks(subject: Subject) -> list[tuple[Prepared, Any, Any, Any]]:
     return checks
 
 
-class QuickInputs(Inputs):
+class _QuickInputs(Inputs):
     def fill(self, buffer: torch.Tensor) -> torch.Tensor:
         """On a CPU, drawing every number would take longer than the timings."""
         if buffer.is_cuda or len(buffer) < _PATTERN:
@@ -128,7 +128,7 @@ def _timer(subject: Subject, heat: Heat, kernel: Kernel) -> timers.Timer:
     ops, device, made = _ops(subject, kernel), _device(subject), _timed_inputs(subject)
     on_vulkan = subject.target == "vulkan"
     if heat.size not in made:
-        inputs = QuickInputs(device, ops.array) if on_vulkan else QuickInputs(device)
+        inputs = _QuickInputs(device, ops.array) if on_vulkan else _QuickInputs(device)
         copies = range(timers.copies_to_evict(heat.work, device))
         made[heat.size] = [subject.call.prepare(heat.size, inputs, "apart") for _ in copies]
     calls = [functools.partial(prepared.run, ops) for prepared in made[heat.size]]
