@@ -1,5 +1,7 @@
 """Each GPU generation's attention kernel: emulated and compiled here, and run where it can be."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -16,16 +18,19 @@ from tvm_rope.schedules import hardware_of
 from tvm_rope.schedules.gpu import attention as rule
 
 # From the CUDA programming guide: the shared memory that one block may have, in KiB.
-SHARED_MEMORY = {"sm_80": 163, "sm_86": 99, "sm_90": 227}
-SHAPES = [(32, torch.float16), (64, torch.bfloat16), (128, torch.float16)]
+SHARED_MEMORY = {"sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227}
+# One of each schedule that `defaults` can choose.
+SCHEDULES = [(arch, head_dim) for arch in ("sm_90", "sm_80") for head_dim in (32, 64, 128)]
+SCHEDULES += [("sm_86", 128), ("sm_100", 32), ("sm_100", 64)]
+DTYPES = {32: torch.float16, 64: torch.bfloat16, 128: torch.float16}
 OPTIONS = {"scale": 0.07, "max_distance": 40}
 WHOLE, HOLES, GAP = 0, 3, 4  # rows of `padding_masks`
 SHARED_BYTES = "tirx.use_dyn_shared_memory"
 
 
-def case(head_dim=64, dtype=torch.float16, padding=GAP, length=450, device="cpu"):
-    names = ("q", "k", "v", "pos_key", "pos_query")
-    arrays = dict(zip(names, random_inputs(1, 1, length, head_dim, 16, dtype, device), strict=True))
+def case(head_dim=64, padding=GAP, length=450, device="cpu"):
+    values = random_inputs(1, 1, length, head_dim, 16, DTYPES[head_dim], device)
+    arrays = dict(zip(("q", "k", "v", "pos_key", "pos_query"), values, strict=True))
     return arrays | {"mask": padding_masks(length, device)[padding : padding + 1].clone()}
 
 
@@ -64,16 +69,16 @@ def assert_matches(context, arrays):
     )
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
-@pytest.mark.parametrize(("head_dim", "dtype"), SHAPES)
-def test_emulated(arch, head_dim, dtype):
-    emulate(case(head_dim, dtype, HOLES if head_dim == 64 else GAP), arch)
+@pytest.mark.parametrize(("arch", "head_dim"), SCHEDULES)
+def test_emulated(arch, head_dim):
+    emulate(case(head_dim, padding=HOLES if head_dim == 64 else GAP), arch)
 
 
 @pytest.mark.parametrize("absent", ["pos_key", "pos_query"])
 def test_emulated_with_one_term_and_unaligned_keys(absent):
     arrays = case(length=200) | {absent: None}
     arrays["k"] = torch.cat([arrays["k"][..., :1], arrays["k"]], -1)[..., 1:]
+    arrays["mask"] = arrays["mask"].to(torch.float16 if absent == "pos_key" else torch.float64)
     emulate(arrays, "sm_90")
 
 
@@ -83,7 +88,9 @@ def test_padded_tiles_are_skipped():
     assert emulate(padded, "sm_90") == emulate(case(32, padding=WHOLE, length=128), "sm_90")
 
 
-@pytest.mark.parametrize(("arch", "head_dim"), [("sm_80", 32), ("sm_86", 128), ("sm_90", 64)])
+@pytest.mark.parametrize(
+    ("arch", "head_dim"), [("sm_80", 128), ("sm_86", 128), ("sm_90", 64), ("sm_100", 32)]
+)
 def test_compiles_within_the_shared_memory(arch, head_dim):
     pytest.importorskip("cuda.bindings")
     for regime in compile_kernel(planned(case(head_dim)).spec, "cuda", arch).regimes:
@@ -96,21 +103,19 @@ def test_older_gpus_are_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("older", ["sm_80", "sm_86"])
-@pytest.mark.parametrize(("head_dim", "dtype"), SHAPES)
-def test_older_schedules_on_this_gpu(older, head_dim, dtype):
-    if (
-        torch.cuda.get_device_properties().shared_memory_per_block_optin
-        < SHARED_MEMORY[older] << 10
-    ):
-        pytest.skip(f"this GPU has less shared memory than {older}")
+@pytest.mark.parametrize(("arch", "head_dim"), SCHEDULES)
+def test_every_schedule_on_this_gpu(arch, head_dim):
+    gpu = torch.cuda.get_device_properties()
+    if gpu.shared_memory_per_block_optin < SHARED_MEMORY[arch] << 10:
+        pytest.skip(f"this GPU has less shared memory than {arch}")
+    if arch == "sm_90" and gpu.major != 9:
+        pytest.skip("only sm_90 has warpgroup products")
 
-    def kernels(spec, target, arch):
-        if spec.operator != "attention":
-            return cached_kernel(spec, target, arch)
-        return cached_kernel(spec, target, arch, rule.defaults(spec, hardware_of(target, older)))
+    def kernels(knobs, spec, *machine):
+        return cached_kernel(spec, *machine, {0: knobs} if spec.operator == "attention" else None)
 
-    arrays = case(head_dim, dtype, HOLES, device="cuda")
-    assert_matches(
-        Ops(Executor("cuda", kernels)).disentangled_attention(**arrays, **OPTIONS), arrays
-    )
+    cases = [case(head_dim, padding, device="cuda") for padding in (WHOLE, HOLES, GAP)]
+    for knobs in rule.defaults(planned(cases[0]).spec, hardware_of("cuda", arch)).values():
+        attend = Ops(Executor("cuda", partial(kernels, knobs))).disentangled_attention
+        for arrays in cases:
+            assert_matches(attend(**arrays, **OPTIONS), arrays)

@@ -61,7 +61,8 @@ def plan(options: Options, arrays: Mapping[str, ArrayInfo], target: str) -> Plan
         scalars,
         fresh,
         {"slots": slots.table},
-        work=batch * heads * length * length * head_dim,
+        # A GPU's regime goes by the bytes of q, k, v and the result; a CPU's threads by the time.
+        work=q.size * (4 * q.itemsize if target == "cuda" else max(length, _TILE_ROWS)),
     )
 
 

@@ -67,8 +67,9 @@ def attend(operands: Operands, tiling: Tiling) -> None:
 class _Task:
     def __init__(self, operands: Operands, tiling: Tiling, matrix: Expr, tile: Expr) -> None:
         self.x, self.tiling = operands, tiling
-        self.sample = T.Bind(matrix // operands.heads)
-        self.head = T.Bind(matrix % operands.heads)
+        # Heads go outermost, so that any run of tasks has its share of long and short samples.
+        self.head = T.Bind(matrix // operands.batch)
+        self.sample = T.Bind(matrix % operands.batch)
         self.first_query = T.Bind(tile * tiling.queries)
         rows, dim = tiling.queries, operands.head_dim
         self.shift = _fill("shift", (rows,), lambda i: tirx.min_value("float32"))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from ...spec import Knobs, Regimes
+from ...spec import ITEMSIZE, Knobs, Regimes
 from ...spec.attention import AttentionSpec
 from ...te.attention import define
 from ...te.attention_tiles import Tiling
@@ -13,28 +13,33 @@ from .. import Hardware
 from .attention_pipeline import Pipeline
 from .attention_storage import PATCH, SQUARE
 
-# Shared memory that one block may have, by compute capability. Other GPUs allow 99 KiB.
-_LARGE_SHARED_MEMORY = (80, 87, 90, 100, 103, 110)
+# From here on there are several blocks of 128 queries for every place that a large GPU has for one.
+_MANY_ROWS = {64: 80_000, 128: 8_000}
+_LARGE_SHARED_MEMORY = (100, 103, 110)  # besides Hopper: 227 KiB for one block
+_MEDIUM_SHARED_MEMORY = (80, 87)  # 163 KiB; all others allow 99
 
 
 def defaults(spec: AttentionSpec, hardware: Hardware) -> Regimes:
-    """A block takes `warps` x `warp_rows` queries; registers are rationed for `resident` blocks."""
-    capability, wide = _capability(hardware), spec.head_dim > 64
+    """A block takes `warps` x `warp_rows` queries; registers are rationed for `resident` blocks.
+
+    Larger blocks share more of their copies, and smaller ones spread more evenly over the GPU.
+    """
+    capability, width = _capability(hardware), spec.head_dim
     knobs = {"warpgroups": 0, "warps": 4, "warp_rows": 16, "keys": 64, "batch": 2, "resident": 1}
     if capability == 90:
-        return {
-            0: knobs
-            | {"warpgroups": 1, "warps": 8, "batch": 1, "strip": 64, "resident": 1 if wide else 2}
-        }
-    if capability in _LARGE_SHARED_MEMORY:
-        return {0: knobs if wide else knobs | {"warp_rows": 32}}
-    return {0: knobs | {"keys": 32} if wide else knobs}
+        small = knobs | {"warpgroups": 1, "batch": 1, "resident": {32: 4, 64: 3, 128: 1}[width]}
+        if width not in _MANY_ROWS:
+            return {0: small}
+        large = small | {"warps": 8, "resident": 128 // width}
+        return {0: small, _MANY_ROWS[width] * width * ITEMSIZE[spec.q.dtype] * 4: large}
+    if width < 128:
+        return {0: knobs | {"warp_rows": 32} if capability in _LARGE_SHARED_MEMORY else knobs}
+    fits = capability in _LARGE_SHARED_MEMORY + _MEDIUM_SHARED_MEMORY
+    return {0: knobs if fits else knobs | {"keys": 32}}
 
 
 def choices(spec: AttentionSpec, hardware: Hardware) -> dict[str, list[int]]:
-    if _capability(hardware) == 90:
-        return {"warps": [4, 8], "batch": [0, 1, 2]}
-    return {"batch": [1, 2, 4]}
+    return {"batch": [0, 1, 2] if _capability(hardware) == 90 else [1, 2, 4]}
 
 
 def _capability(hardware: Hardware) -> int:

@@ -68,15 +68,12 @@ class Copies:
     def write_back(self, block: Block) -> None:
         """Copies a shared tile, which is already rounded, to an aligned output."""
         source = self.storage[find(block.value, ir.TensorLoad)[0].source]
-        pieces = self.pieces(block, block.shape[0])
-        *outer, _, column = (substitute(index, pieces[0]) for index in block.indices)
-        pointer = self.row_pointers(block.target, outer, column)
-        for piece in pieces:
+        for piece in self.pieces(block, block.shape[0]):
             words = list_of(registers(4, "uint32"))
             ptx("ld.shared.v4.b32", *words, self.threads.address(source.offset(*piece.values())))
-            row = substitute(block.indices[-2], piece).astype("uint32")
+            first = block.target[tuple(substitute(index, piece) for index in block.indices)]
             with T.If(substitute(block.guard, piece)), T.Then():
-                ptx("st.global.v4.b32", pointer(row), *words)
+                ptx("st.global.v4.b32", _address_of(first), *words)
 
     def row_pointers(
         self, array: Buffer, outer: list[Expr], column: Expr

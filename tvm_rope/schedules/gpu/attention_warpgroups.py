@@ -1,6 +1,6 @@
 """Matrix products by groups of four warps (``wgmma``), for sm_90.
 
-They run in the background, take their right operand straight from shared memory, and give 64 rows
+They run in the background, take their operands straight from shared memory, and give 64 rows
 the same stretch of a band. Each warp stores only the squares that its own sixteen rows will read.
 """
 
@@ -36,22 +36,26 @@ GROUP_ROWS = GROUP_WARPS * SQUARE
 _SWIZZLE_MODES = {64: 1, 32: 2}  # by the width of a panel
 Operand = Fragment | Swizzled
 Squares = list[list[Expr]]
+Task = Callable[[], None]
+
+
+def _nothing() -> None:
+    pass
 
 
 class WarpgroupProducts:
     """Up to `batch` strips of a band are under way while an earlier one is stored."""
 
     def __init__(self, instructions: Instructions, knobs: Knobs) -> None:
-        self.instructions, self.batch, self.width = instructions, knobs["batch"], knobs["strip"]
+        self.instructions, self.batch = instructions, knobs["batch"]
         self.threads, self.storage = instructions.threads, instructions.storage
         # After a broadcast the compiler knows that branches on this value never divide a warp.
         warp = keep(T.tvm_warp_shuffle(ALL_LANES, self.threads.warp, 0, WARP, WARP))
         self.group, self.rank = keep(warp >> 2), keep(warp & 3)
         self.window = keep(self.threads.address.window % (1 << 18) // 16)
-        self.meanwhile: Callable[[], None] = lambda: None
-        self.pending: deque[Callable[[], None]] = deque()
+        self.pending: deque[Task] = deque()
 
-    def accumulate(self, block: Block, meanwhile: Callable[[], None]) -> None:
+    def accumulate(self, block: Block, meanwhile: Task) -> None:
         """Registers += registers x shared memory."""
         target = self.storage[block.target]
         left, right = (self.storage[load.source] for load in (block.term.a, block.term.b))
@@ -63,80 +67,74 @@ class WarpgroupProducts:
 
     def begin_c2p(self, block: Block) -> None:
         """Computes the part of c2p that the previous tile of keys would have left behind."""
-        self.leave_behind(block, self.c2p_squares(block, GROUP_ROWS, store=False))
+        self.leave_behind(block, self.c2p(block, GROUP_ROWS))
 
-    def positions(self, blocks: dict[str, Block], meanwhile: Callable[[], None]) -> None:
+    def positions(self, blocks: dict[str, Block], meanwhile: Task) -> None:
         """Writes p2c and c2p to shared memory, and reads c2p back along its diagonals.
 
         The next tile of keys is 64 distances on, so a group's 128 columns of c2p are 64 new ones
         and the 64 that were new last time.
         """
-        self.meanwhile = meanwhile
         if "p2c" in blocks:
-            self.p2c(blocks["p2c"])
+            self.p2c(blocks["p2c"], meanwhile)
         if "c2p" in blocks:
-            squares = self.c2p_squares(blocks["c2p"], 0, store=True)
+            squares = self.c2p(blocks["c2p"], 0, _nothing if "p2c" in blocks else meanwhile)
+            for n, square in enumerate(squares):
+                with when(n >= self.rank):
+                    self.store_c2p(blocks["c2p"], n - self.rank, square)
             self.threads.warp_barrier()
             self.instructions.emit(blocks["skew"])
             self.threads.warp_barrier()
             self.leave_behind(blocks["c2p"], squares)
         self.finish(0)
 
-    def p2c(self, block: Block) -> None:
+    def p2c(self, block: Block, meanwhile: Task) -> None:
         """Every group takes all the keys, and its share of the band."""
         keys, band = (self.storage[load.source] for load in (block.term.a, block.term.b))
         target, threads = self.storage[block.target], self.threads
         first_key = threads.warp % GROUP_WARPS * SQUARE
         # Its own 64 rows at either end of the band, and its half of any between them.
-        pieces = [(self.group * (band.rows - GROUP_ROWS), GROUP_ROWS)]
+        strips = [(self.group * (band.rows - GROUP_ROWS), GROUP_ROWS)]
         if threads.warps == GROUP_WARPS:
-            pieces.append((tirx.const(GROUP_ROWS), GROUP_ROWS))
+            strips.append((tirx.const(GROUP_ROWS), GROUP_ROWS))
         else:
-            pieces.append((self.group * (GROUP_ROWS // 2) + GROUP_ROWS, GROUP_ROWS // 2))
+            strips.append((self.group * (GROUP_ROWS // 2) + GROUP_ROWS, GROUP_ROWS // 2))
 
-        def store(row: Expr, whole: bool, sums: list[Expr]) -> None:
-            for n in range(len(sums) // 8):
-                across, words = (
-                    row // SQUARE + self.rank + (n + 1 - GROUP_WARPS),
-                    self.pack(sums, n),
-                )
+        def store(row: Expr, sums: list[Expr]) -> None:
+            squares = self.pack(sums)
+            for n, words in enumerate(squares):
+                across = row // SQUARE + self.rank + (n + 1 - GROUP_WARPS)
                 inside = keep(across.astype("uint32")) < target.columns // SQUARE
-                with when(whole or inside):
+                with when(len(squares) < GROUP_WARPS or inside):
                     self.store(target, first_key, across, words)
 
-        for first, rows in pieces:
-            for strip in range(0, rows, self.width):
-                then = partial(store, first + strip, rows < GROUP_ROWS)
-                self.strip(keys, band, first + strip, min(rows, self.width), then)
+        for row, rows in strips:
+            sums = list_of(registers(rows // 2, "float32"))
+            self.start(sums, keys, band, row, then=partial(store, row, sums))
+            if row is strips[0][0]:
+                meanwhile()
+            self.finish(self.batch)
 
-    def c2p_squares(self, block: Block, first: int, store: bool) -> Squares:
+    def c2p(self, block: Block, first: int, meanwhile: Task = _nothing) -> Squares:
         """The group's queries times 64 rows of the band, `first` rows past the group's own."""
         queries, band = (self.storage[load.source] for load in (block.term.a, block.term.b))
-        squares: Squares = []
-
-        def collect(sums: list[Expr]) -> None:
-            for n in range(len(sums) // 8):
-                across = len(squares) - self.rank
-                squares.append(self.pack(sums, n))
-                if store:
-                    with T.If(across >= 0), T.Then():
-                        self.store_c2p(block, across, squares[-1])
-
-        for strip in range(first, first + GROUP_ROWS, self.width):
-            self.strip(queries, band, self.group * GROUP_ROWS + strip, self.width, collect)
+        sums = list_of(registers(GROUP_ROWS // 2, "float32"))
+        self.start(sums, queries, band, self.group * GROUP_ROWS + first)
+        meanwhile()
         self.finish(0)
-        return squares
+        return self.pack(sums)
 
     def leave_behind(self, block: Block, squares: Squares) -> None:
         for n, square in enumerate(squares):
-            with T.If(n <= self.rank), T.Then():
+            with when(n <= self.rank):
                 self.store_c2p(block, GROUP_WARPS + n - self.rank, square)
 
     def store_c2p(self, block: Block, across: Expr, words: list[Expr]) -> None:
         self.store(self.storage[block.target], self.threads.warp * SQUARE, across, words)
 
-    def pack(self, sums: list[Expr], square: int) -> list[Expr]:
-        return [self.threads.pack(*sums[n : n + 2]) for n in range(8 * square, 8 * square + 8, 2)]
+    def pack(self, sums: list[Expr]) -> Squares:
+        words = [self.threads.pack(*sums[n : n + 2]) for n in range(0, len(sums), 2)]
+        return [words[n : n + 4] for n in range(0, len(words), 4)]
 
     def store(self, target: Shared, row: Expr, across: Expr, words: list[Expr]) -> None:
         """Writes the square that is `across` squares along from column 0."""
@@ -149,20 +147,6 @@ class WarpgroupProducts:
             *words,
         )
 
-    def strip(
-        self,
-        left: Operand,
-        band: Swizzled,
-        row: Expr,
-        width: int,
-        then: Callable[[list[Expr]], None],
-    ) -> None:
-        sums = list_of(registers(width // 2, "float32"))
-        self.start(sums, left, band, row, then=partial(then, sums))
-        self.meanwhile()
-        self.meanwhile = lambda: None
-        self.finish(self.batch)
-
     def start(
         self,
         sums: list[Expr],
@@ -171,7 +155,7 @@ class WarpgroupProducts:
         row: Expr,
         add: bool = False,
         by_rows: bool = False,
-        then: Callable[[], None] = lambda: None,
+        then: Task = _nothing,
     ) -> None:
         """Starts sums (+)= `left` x `right` from `row` on, which is transposed unless `by_rows`."""
         half, panel, describe = self.threads.half, right.panel, self.descriptors(right, row)
