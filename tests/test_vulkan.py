@@ -1,5 +1,6 @@
 """What only the vulkan target has: resident arrays, transfers, and the adapter's limits."""
 
+import functools
 import gc
 import os
 import subprocess
@@ -16,8 +17,11 @@ from vulkan_resident import fresh_backend, vulkan_ops  # noqa: F401
 
 import tvm_rope
 from tvm_rope import Frequencies, KVCache, Table
+from tvm_rope.ops import Ops
 from tvm_rope.reference import assert_rounded
 from tvm_rope.reference.rope import rope
+from tvm_rope.runtime.cache import cached_kernel
+from tvm_rope.runtime.executor import Executor
 from tvm_rope.runtime.vulkan import launcher
 from tvm_rope.runtime.vulkan_device import ADAPTER_VARIABLE, find_adapter
 
@@ -222,6 +226,14 @@ def test_an_array_of_more_than_two_billion_elements(ops):
     for token in range(0, len(values), 2**19):
         expected = rope(values[token : token + 1], FREQUENCIES, token)
         assert_rounded(array[token : token + 1].numpy(), expected, scale=1.5)
+
+
+def test_scores_through_windows_in_workgroup_memory():
+    """Not the default here, but it stores whole vectors and reads single elements of them."""
+    knobs = {"rows": 32, "columns": 32, "threads": 64, "resident": 64, "far_tiles": 1, "windows": 1}
+    ops = Ops(Executor("vulkan", functools.partial(cached_kernel, regimes={0: knobs})))
+    terms = random_terms(fresh_backend(resident=False), (2,), 136, 16, torch.float16)
+    assert_scores(ops.disentangled_scores(*terms, scale=SCALE, max_distance=None), terms, None)
 
 
 def test_the_gradient_of_resident_scores():

@@ -1,6 +1,7 @@
 """The arithmetic that WGSL lacks, run on the adapter and compared with NumPy's."""
 
 import operator
+import re
 
 import numpy as np
 import pytest
@@ -118,8 +119,7 @@ def test_aligned_rows_move_in_128_bits_without_atomics(arch):
     array = ArraySpec("float16", lanes=8)
     kernel = compile_kernel(ScoresSpec(array, array, array, array, gradual=True), "vulkan", arch)
     for shader in shaders_from_bytes(kernel.code).values():
-        storage = [line for line in shader.source.splitlines() if "var<storage" in line]
-        assert sum("array<vec4<u32>>" in line for line in storage) == 4
+        assert {"c2c", "out"} <= set(re.findall(r"> (\w+)_\d+ : array<vec4<u32>>;", shader.source))
         assert "atomic" not in shader.source
 
 

@@ -66,8 +66,8 @@ def _tiling(spec: ScoresSpec, hardware: Hardware, knobs: Knobs) -> Tiling:
     def run_of(array: ArraySpec | None) -> int:
         return min(array.lanes, hardware.max_lanes) if array else 0
 
-    # Without windows, the gathers read global memory.
-    windows = spec.gradual and knobs.get("windows", 1)
+    # Without windows, the gathers read global memory. That measured faster in WGSL.
+    windows = spec.gradual and knobs.get("windows", hardware.target != "vulkan")
     run, window_run = run_of(spec.c2c), run_of(spec.c2p or spec.p2c) if windows else 0
     rows, columns = knobs["rows"], knobs["columns"]
     itemsize = shared_itemsize(spec.c2c.dtype, hardware)
