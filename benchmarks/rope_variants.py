@@ -157,8 +157,10 @@ def calls_of(variant: Variant, tokens: int, device: str, with_peers: bool) -> di
 def row(name: str, tokens: int, device: str) -> report.Row:
     known = variants(tokens, device)
     calls = calls_of(known[name], tokens, device, with_peers=True)
-    calls["plain"] = calls_of(known["Plain table"], tokens, device, with_peers=False)["tvm_rope"]
-    times = timing.device_times(calls, device)
+    plain = calls_of(known["Plain table"], tokens, device, with_peers=False)["tvm_rope"]
+    # Ours take turns among themselves: a peer's allocations would slow whichever follows it.
+    times = timing.device_times({"tvm_rope": calls.pop("tvm_rope"), "plain": plain}, device)
+    times |= timing.device_times(calls, device)
     over_plain = times["tvm_rope"] / times.pop("plain")
     blank = dict.fromkeys(["tvm_rope", "torch.compile", *["Peer"] * (device == "cuda")])
     return {"Variant": name, "Tokens": tokens, **blank, **times, "Over plain": over_plain}

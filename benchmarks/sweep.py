@@ -152,7 +152,8 @@ def scores_row(draw: random.Random, dtype: str, device: str) -> report.Row:
     shape = f"{draw.choice([6, 12, 16, 24]) * draw.choice([1, 2, 3])}x{draw.randint(8, 1100)}"
     case = scores.Case(shape, dtype, device)
     case.check(scores.forward_pass)
-    calls = {"tvm_rope": case.calls(scores.ours), "torch.compile": case.calls(case.compiled())}
+    rivals = case.rivals()
+    calls = {name: case.calls(rivals[name]) for name in ("tvm_rope", "torch.compile")}
     calls["Limit"] = case.stream(case.touched)
     times = timing.wall_times({name: each[0] for name, each in calls.items()}, device)
     return ranked(f"Scores, {shape}, {dtype}", "eager", times, 0, device)
