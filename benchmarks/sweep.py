@@ -4,6 +4,7 @@ All times are wall times, so they include the host. `benchmarks.models` times pa
 """
 
 import argparse
+import ctypes
 import itertools
 import math
 import random
@@ -54,6 +55,7 @@ INTERFACES = ("in place", "eager", "autograd", "compiled", "compat", "bundle", "
 MEMORY = ("thd", "QKV views", "bshd", "bhsd", "bhsd views")
 MAX_TOKENS, MAX_BYTES = 131072, {"cuda": 1 << 30, "cpu": 1 << 27}
 LARGE_BYTES = {"cuda": 1 << 28, "cpu": 1 << 23}
+_KEEP_FREED_MEMORY = {-1: 2**31 - 1, -4: 0}  # M_TRIM_THRESHOLD and M_MMAP_MAX
 
 
 def new_heads(family: Family, memory: str, tokens: int, like: dict[str, Any]) -> list[Tensor]:
@@ -235,6 +237,9 @@ def main() -> None:
     parser.add_argument("--growth", action="store_true", help="time ten times the work instead")
     arguments = parser.parse_args()
     device = arguments.device
+    # Whether malloc returns memory to the system is a matter of luck that outweighs any kernel.
+    for option, value in _KEEP_FREED_MEMORY.items():
+        ctypes.CDLL(None).mallopt(option, value)
     if arguments.growth:
         report.publish(f"growth_{device}", growth_rows(device), device)
         return
