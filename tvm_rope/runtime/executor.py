@@ -40,7 +40,8 @@ class Executor:
         self.target, self.arch = target, arch
         self.kernel = functools.cache(kernels)
         self._plans: dict[Key, Bound] = {}
-        self._guesses: dict[Key | None, Bound] = {}
+        self._guesses: dict[Key, Bound] = {}
+        self._last: tuple[Key, Any] = (), None
 
     def call(
         self, operator: str, options: Options, arrays: Arrays, offset: int = 0, direct: bool = False
@@ -49,16 +50,21 @@ class Executor:
         values = (*arrays.values(),)
         if not direct and torch_must_see(values):
             return self.through_torch(operator, options, arrays, offset)
-        hint = None
+        kind, hint = (operator, options, *arrays, *map(type, values)), None
+        last_kind, bound = self._last
         try:
-            first = values[0]
-            hint = (operator, options, first.shape, first.device, *arrays, *map(type, values))
-            bound = self._guesses[hint]
-            if bound.check:
-                bound.check(arrays, offset)
-            for allocate in bound.allocators:
-                values += (allocate(first),)
-            status = bound.guarded(offset, *values)
+            # A model repeats a call in every layer, and comparing costs less than hashing.
+            status = bound.guarded(offset, *values) if kind == last_kind else MISMATCH
+            if status == MISMATCH:
+                first = values[0]
+                bound = self._guesses[hint := (kind, first.shape, first.device)]
+                if bound.check:
+                    bound.check(arrays, offset)
+                elif not bound.allocators:
+                    self._last = kind, bound
+                for allocate in bound.allocators:
+                    values += (allocate(first),)
+                status = bound.guarded(offset, *values)
         except Exception:  # nothing has run, and the long way names any real fault
             status = MISMATCH
         if status == MISMATCH:
