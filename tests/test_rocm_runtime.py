@@ -209,5 +209,6 @@ def test_too_much_shared_memory_is_refused(plan, monkeypatch):
     small = replace(rocm_compiler.describe("gfx942"), shared_bytes=256)
     monkeypatch.setattr(rocm_compiler, "describe", lambda arch: small)
     knobs = {"vector_bytes": 16, "heads_per_thread": 1, "threads": 128, "share_angles": 1}
+    knobs["position_first"] = 1
     with pytest.raises(ValueError, match=r"needs \d+ bytes of shared memory; the limit is 256"):
         compile_kernel(plan.spec, "rocm", "gfx942", {0: knobs})

@@ -59,7 +59,9 @@ def lower_for_gpu(
         for symbol, kernel in module.functions.items():
             if kernel.attrs.get("calling_conv") == _DEVICE_KERNEL:
                 # TVM marks every kernel's pointers as unaliased, whatever the definition says.
-                kernels[symbol.name_hint] = kernel.with_attr("tirx.noalias", noalias)
+                kernel = kernel.with_attr("tirx.noalias", noalias)
+                merge = "merge_branches" in function.attrs
+                kernels[symbol.name_hint] = _merge_branches(kernel) if merge else kernel
         launches.append(_launches(module[name], kernels))
     return tvm.IRModule(kernels), launches
 
@@ -103,6 +105,34 @@ def _fixed_scratch(function: tirx.PrimFunc) -> tirx.PrimFunc:
                 shape, old.dtype, old.name, scope=old.scope(), layout=None
             )
     return function.with_body(_substitute(function.body, fixed))
+
+
+def _merge_branches(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Unrolling repeats a branch for each access, and a GPU would recompute addresses in each."""
+
+    def same_branch(first: tirx.Stmt, second: tirx.Stmt) -> bool:
+        return (
+            isinstance(first, tirx.IfThenElse)
+            and isinstance(second, tirx.IfThenElse)
+            and tvm_ffi.structural_equal(first.condition, second.condition)
+            and not any(collect(first.condition, it) for it in (tvm.ir.TensorLoad, tvm.ir.Call))
+        )
+
+    def merged(*parts: tirx.Stmt | None) -> tirx.Stmt | None:
+        runs: list[list[tirx.Stmt]] = []
+        for part in filter(lambda it: it is not None, parts):
+            for statement in part.seq if isinstance(part, tirx.SeqStmt) else [part]:
+                if not (runs and same_branch(runs[-1][0], statement)):
+                    runs.append([])
+                runs[-1].append(statement)
+        statements = [run[0] if len(run) == 1 else one_branch(run) for run in runs]
+        return tirx.SeqStmt(statements) if len(statements) > 1 else next(iter(statements), None)
+
+    def one_branch(run: list[tirx.IfThenElse]) -> tirx.Stmt:
+        cases = zip(*((it.then_case, it.else_case) for it in run), strict=True)
+        return tirx.IfThenElse(run[0].condition, *(merged(*parts) for parts in cases))
+
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tirx.SeqStmt, merged)))
 
 
 def _substitute(body: tirx.Stmt, variables: Mapping[Any, Any]) -> tirx.Stmt:

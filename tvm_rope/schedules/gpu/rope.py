@@ -26,7 +26,7 @@ from ..rope_blocks import (
 _THREAD_AXES = ("threadIdx.z", "threadIdx.y", "threadIdx.x")
 _PREFILL_BYTES = 6_000_000
 # In the order in which they run. All that is shared is written before `_READERS` begin.
-_WRITERS = ("locate", "load", "position", "norm_weight", "fetch", "slot", "angle", "norm_sum_rf")
+_WRITERS = ("norm_weight", "fetch", "slot", "angle", "norm_sum_rf")
 _READERS = ("norm_sum", "norm_scale", "rotate", "round", "quantise", "store")
 _BY_CHUNK = {"load", "norm_weight", "fetch", "angle", "rotate", "round", "quantise"}
 
@@ -35,6 +35,7 @@ def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
     # A table row is cheaper to reread from cache than to share; a computed angle is not.
     share = int(spec.angles[0].kind in ("radians", "frequencies") or bool(spec.positions.axes))
     decode = {"vector_bytes": 16, "heads_per_thread": 1, "threads": 64, "share_angles": share}
+    decode["position_first"] = 0
     # A second head shares a thread's way to its angles, but scatters accesses to partial lines.
     whole_lines = spec.style == "gptj" or spec.pairs * ITEMSIZE[spec.dtype] % 64 == 0
     heads = 2 + spec.head_count % 2 if whole_lines and not (share and spec.normed) else 1
@@ -47,13 +48,14 @@ def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
         "heads_per_thread": [n for n in (1, 2, 3, 4) if _shareable_heads(spec, hardware) % n == 0],
         "threads": [n for n in (32, 64, 128, 256, 512) if n <= hardware.max_threads],
         "share_angles": [0, 1],
+        "position_first": [0, 1],
     }
 
 
 def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     sch = s_tir.Schedule(define(spec, hardware.machine))
     _apply(sch, spec, hardware, knobs)
-    function = scheduled_function(sch).with_attr("own_barriers", True)
+    function = scheduled_function(sch).with_attr({"own_barriers": True, "merge_branches": True})
     return _with_barrier(function) if spec.normed or knobs["share_angles"] else function
 
 
@@ -98,7 +100,9 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
         # Each thread sums the squares of its own channels; then every thread adds up the parts.
         sch.rfactor(chunk_loop("norm_sum"), factor_axis=2)
 
-    names = [name for name in (*_WRITERS, *_READERS) if name in block_names(spec)]
+    first = ("position", "load") if knobs["position_first"] else ("load", "position")
+    order = ("locate", *first, *_WRITERS, *_READERS)
+    names = [name for name in order if name in block_names(spec)]
     shared = {"norm_sum_rf", *(["angle"] if knobs["share_angles"] else [])}
     feeders = ("fetch", "position") if knobs["share_angles"] else ()
     for name in reversed(names[:-1]):
