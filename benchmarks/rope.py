@@ -1,7 +1,7 @@
 """In-place RoPE with a packed float32 table, beside the memory limit and the fastest peers."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 
 import torch
@@ -90,14 +90,15 @@ def row(shape: str, tokens: int, dtype: str, device: str) -> report.Row:
     return labels | times | ratios
 
 
-@torch.inference_mode()
-def call_costs(device: str) -> Iterator[report.Row]:
+def call_cost(mode: str, device: str) -> report.Row:
     """Wall time of eager calls on 32 tokens, which on a GPU is all spent by the host."""
     shape = next(iter(SHAPES))
-    batch = new_batch(shape, 32, "bfloat16", packed_table(shape, 32, device))
-    rivals = {"tvm_rope": ours, **peers_on(device)}
-    calls = {name: checked(name, rival, [batch])[0] for name, rival in rivals.items()}
-    yield timing.wall_times(calls | {"`neg_`": batch.q.neg_}, device)
+    with torch.inference_mode(mode == "inference"):
+        batch = new_batch(shape, 32, "bfloat16", packed_table(shape, 32, device))
+        rivals = {"tvm_rope": ours, **peers_on(device)}
+        calls = {name: checked(name, rival, [batch])[0] for name, rival in rivals.items()}
+        times = timing.wall_times(calls | {"`neg_`": batch.q.neg_}, device)
+    return {"Mode": mode, **times, "Over FlashInfer": times["tvm_rope"] / times["FlashInfer"]}
 
 
 def main() -> None:
@@ -109,7 +110,8 @@ def main() -> None:
     arguments = parser.parse_args()
     device = arguments.device
     if device == "cuda":
-        report.publish("rope_call_cuda", call_costs(device), device)
+        costs = (call_cost(mode, device) for mode in ("inference", "default"))
+        report.publish("rope_call_cuda", costs, device)
     rows = (
         row(shape, tokens, dtype, device)
         for shape in arguments.heads
