@@ -6,8 +6,13 @@ from hypothesis import strategies as st
 from rope_cases import Case
 
 import tvm_rope.plans.rope
+from tvm_rope.ops import Ops
+from tvm_rope.runtime.cache import cached_kernel
+from tvm_rope.runtime.executor import Executor
+from tvm_rope.schedules import hardware_of, rule_for
 
 KERNELS = {"llvm": 70, "vulkan": 24}
+LARGE_KERNELS = {"llvm": 10, "vulkan": 10}
 
 
 @pytest.mark.parametrize("kernel_seed", range(max(KERNELS.values())))
@@ -31,3 +36,21 @@ def test_the_kernel_itself_withstands_hostile_indices(backend, kernel_seed, monk
         monkeypatch.setattr(backend.ops._executor, remembered, {})
     for call_seed in range(3):
         Case(backend, kernel_seed, call_seed, hostile=True).check()
+
+
+@pytest.mark.parametrize("kernel_seed", range(KERNELS["llvm"]))
+def test_the_schedules_for_large_calls_are_right_on_any_call(backend, kernel_seed, monkeypatch):
+    if kernel_seed >= LARGE_KERNELS.get(backend.target, 70):
+        pytest.skip("only GPUs run them all")
+
+    def kernels(spec, target, arch):
+        if spec.operator != "rope":
+            return cached_kernel(spec, target, arch)
+        hardware = hardware_of(target, arch)
+        small, *large = rule_for(spec, hardware).defaults(spec, hardware).values()
+        knobs = large[kernel_seed % len(large)] if large else small
+        return cached_kernel(spec, target, arch, {0: knobs})
+
+    monkeypatch.setattr(backend, "ops", Ops(Executor(backend.target, kernels)))
+    for call_seed in range(3):
+        Case(backend, kernel_seed, call_seed).check()

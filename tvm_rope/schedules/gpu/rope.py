@@ -5,6 +5,7 @@ first, so that the dependent chain from position to angle hides behind them.
 """
 
 import math
+from functools import partial
 
 import tvm_ffi
 from tvm import s_tir, tirx
@@ -24,7 +25,8 @@ from ..rope_blocks import (
 )
 
 _THREAD_AXES = ("threadIdx.z", "threadIdx.y", "threadIdx.x")
-_PREFILL_BYTES = 6_000_000
+_PREFILL_BYTES, _STREAMING_BYTES = 6_000_000, 40_000_000
+_BYTES_IN_FLIGHT = 32  # per thread; fewer leave the memory bus idle
 # In the order in which they run. All that is shared is written before `_READERS` begin.
 _WRITERS = ("norm_weight", "fetch", "slot", "angle", "norm_sum_rf")
 _READERS = ("norm_sum", "norm_scale", "rotate", "round", "quantise", "store")
@@ -34,12 +36,30 @@ _BY_CHUNK = {"load", "norm_weight", "fetch", "angle", "rotate", "round", "quanti
 def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
     # A table row is cheaper to reread from cache than to share; a computed angle is not.
     share = int(spec.angles[0].kind in ("radians", "frequencies") or bool(spec.positions.axes))
-    decode = {"vector_bytes": 16, "heads_per_thread": 1, "threads": 64, "share_angles": share}
-    decode["position_first"] = 0
+    fixed = {"vector_bytes": 16, "share_angles": share, "position_first": 0}
+
+    def sized(heads: int, *sizes: int) -> Knobs:
+        """The first block size that keeps a block within one token, if any does."""
+        each = [fixed | {"heads_per_thread": heads, "threads": size} for size in sizes]
+        return next((knobs for knobs in each if _tile(spec, hardware, knobs)[0] == 1), each[0])
+
+    def prefill(heads: int) -> Knobs:
+        if spec.normed:  # a thread with heads of both q and k is up to twice as slow
+            heads = math.gcd(min(heads, 2), *(group.count for group in spec.heads))
+        elif heads == 2:
+            heads += spec.head_count % 2
+        return sized(heads, 64 if share and spec.normed else 128, 256)
+
+    itemsize = ITEMSIZE[spec.dtype]
+    enough = min(-(-_BYTES_IN_FLIGHT // (2 * _width(spec, hardware, fixed) * itemsize)), 4)
     # A second head shares a thread's way to its angles, but scatters accesses to partial lines.
-    whole_lines = spec.style == "gptj" or spec.pairs * ITEMSIZE[spec.dtype] % 64 == 0
-    heads = 2 + spec.head_count % 2 if whole_lines and not (share and spec.normed) else 1
-    return {0: decode, _PREFILL_BYTES: decode | {"heads_per_thread": heads, "threads": 128}}
+    whole_lines = spec.style == "gptj" or spec.pairs * itemsize % 64 == 0
+    regimes = {0: sized(1, 64, 32, 128, 256), _PREFILL_BYTES: prefill(max(enough, 1 + whole_lines))}
+    # Over many waves of blocks, the fewest heads win unless a thread has costly work to share.
+    costly = spec.normed or spec.positions.cu_seqlens or spec.positions.axes
+    if hardware.target == "cuda" and not costly and prefill(enough) != regimes[_PREFILL_BYTES]:
+        regimes[_STREAMING_BYTES] = prefill(enough)
+    return regimes
 
 
 def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
@@ -59,22 +79,30 @@ def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     return _with_barrier(function) if spec.normed or knobs["share_angles"] else function
 
 
-def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> None:
-    def lanes_of(*arrays: ArraySpec | None) -> int:
-        """The widest access that all of `arrays` allow at the start of every run of pairs."""
-        present = [array for array in arrays if array]
-        widest = min(knobs["vector_bytes"] // ITEMSIZE[array.dtype] for array in present)
-        starts = (spec.section_dim, spec.rotary_dim // (2 if spec.style == "neox" else 1))
-        return math.gcd(max(widest, 1), hardware.max_lanes, *starts, *(a.lanes for a in present))
+def _lanes(spec: RopeSpec, hardware: Hardware, knobs: Knobs, *arrays: ArraySpec | None) -> int:
+    """The widest access that all of `arrays` allow at the start of every run of pairs."""
+    present = [array for array in arrays if array]
+    widest = min(knobs["vector_bytes"] // ITEMSIZE[array.dtype] for array in present)
+    starts = (spec.section_dim, spec.rotary_dim // (2 if spec.style == "neox" else 1))
+    return math.gcd(max(widest, 1), hardware.max_lanes, *starts, *(a.lanes for a in present))
 
-    data = [array for heads in spec.heads for array in (heads.source, heads.result, heads.cache)]
-    lanes = lanes_of(*data)
+
+def _data(spec: RopeSpec) -> list[ArraySpec | None]:
+    return [array for heads in spec.heads for array in (heads.source, heads.result, heads.cache)]
+
+
+def _width(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> int:
+    """How many pairs of one head a thread owns."""
+    lanes = _lanes(spec, hardware, knobs, *_data(spec))
     width = math.gcd(run_of_pairs(spec), lanes if spec.style == "neox" else max(lanes // 2, 1))
     # A whole head belongs to one block, whatever its size.
-    width *= -(-spec.sections * spec.pairs // (width * min(hardware.max_threads, 256)))
-    chunks = spec.sections * -(-spec.pairs // width)
-    per_thread = largest_divisor(_shareable_heads(spec, hardware), knobs["heads_per_thread"])
-    tile = _tile(spec, hardware, knobs, chunks, spec.head_count // per_thread)
+    return width * -(-spec.sections * spec.pairs // (width * min(hardware.max_threads, 256)))
+
+
+def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> None:
+    lanes_of = partial(_lanes, spec, hardware, knobs)
+    width = _width(spec, hardware, knobs)
+    per_thread, tile = _heads_per_thread(spec, hardware, knobs), _tile(spec, hardware, knobs)
 
     def chunk_loop(name: str) -> Loop:
         """Splits a block's pairs, and returns the loop over all the chunks of a head."""
@@ -124,7 +152,7 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
             bind_chunks(name, chunk_loop(name))
 
     for name in ("load", "store"):
-        vectorize_channels(sch, spec, name, lanes)
+        vectorize_channels(sch, spec, name, lanes_of(*_data(spec)))
     if not feeders and not spec.positions.axes:
         tables = [array for angles in spec.angles for array in angles.arrays]
         vectorize_channels(sch, spec, "fetch", lanes_of(*tables))
@@ -140,6 +168,10 @@ def _shareable_heads(spec: RopeSpec, hardware: Hardware) -> int:
     return sum(counts) if hardware.target == "cuda" else math.gcd(*counts)
 
 
+def _heads_per_thread(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> int:
+    return largest_divisor(_shareable_heads(spec, hardware), knobs["heads_per_thread"])
+
+
 def _place_parts(sch: s_tir.Schedule, head: Loop) -> None:
     """Shared between the threads of a head, yet each part comes from its own thread's registers."""
     parts = sch.get_sblock("norm_sum_rf")
@@ -148,8 +180,10 @@ def _place_parts(sch: s_tir.Schedule, head: Loop) -> None:
     sch.set_scope(parts, 0, "shared")
 
 
-def _tile(spec: RopeSpec, hardware: Hardware, knobs: Knobs, chunks: int, rows: int) -> list[int]:
+def _tile(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> list[int]:
     """Threads along tokens, heads and chunks: full warps, and near the wanted block size."""
+    chunks = spec.sections * -(-spec.pairs // _width(spec, hardware, knobs))
+    rows = spec.head_count // _heads_per_thread(spec, hardware, knobs)
     wanted = min(knobs["threads"], hardware.max_threads)
     most = min(max(2 * wanted, chunks), hardware.max_threads)
 
