@@ -4,12 +4,10 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
 
 Call = Callable[[], object]
 Timer = Callable[[], float]
 """Runs one round, and returns the seconds per call."""
-Name = TypeVar("Name")
 
 _GRAPH_CALLS = 32
 _GPU_CACHE_BYTES = 200 << 20  # several times any L2 cache
@@ -20,7 +18,7 @@ def copies_to_evict(size_bytes: int, device: str) -> int:
     return min(math.ceil(_GPU_CACHE_BYTES / size_bytes), _GRAPH_CALLS) if device == "cuda" else 1
 
 
-def sample(timers: Mapping[Name, Timer], rounds: int = 7) -> dict[Name, float]:
+def sample[Name](timers: Mapping[Name, Timer], rounds: int = 7) -> dict[Name, float]:
     """Microseconds per call: the median of `rounds`, after one that warms up."""
     times = [{name: timer() for name, timer in timers.items()} for _ in range(rounds + 1)]
     return {name: 1e6 * statistics.median(each[name] for each in times[1:]) for name in timers}

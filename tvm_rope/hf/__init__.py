@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -12,7 +12,6 @@ from .switching import Patched, has_foreign_forward, original_class, planned_swi
 
 __all__ = ["patch", "unpatch"]
 
-Model = TypeVar("Model", bound=torch.nn.Module)
 Parts = dict[str, type[Patched]]
 
 
@@ -45,7 +44,7 @@ _BACKBONES: dict[str, Parts] = {
 }
 
 
-def patch(model: Model) -> Model:
+def patch[Model: torch.nn.Module](model: Model) -> Model:
     """Switches this one model to the kernels, for inference and training, and returns it.
 
     Raises ValueError, and changes nothing, if the model holds no verified architecture.
@@ -61,7 +60,7 @@ def patch(model: Model) -> Model:
     return model
 
 
-def unpatch(model: Model) -> Model:
+def unpatch[Model: torch.nn.Module](model: Model) -> Model:
     """Undoes `patch` and returns the model. A model that is not patched stays as it is."""
     for module in _modules(model):
         if isinstance(module, Patched):

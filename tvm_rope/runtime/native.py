@@ -15,14 +15,18 @@ from ..spec.kernel import POINTER, Launch, evaluate
 from ..spec.plan import Plan
 from .launcher import Run
 
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _FLOAT_FORMATS = {"float32": "<f4x", "float64": "<d"}
 
 
 @functools.cache
 def library(code: bytes) -> ctypes.CDLL:
     """Loads from memory, so that what runs is what was verified, and no folder has to allow it."""
-    descriptor = os.memfd_create("tvm_rope")  # stays open: backtraces reopen a library by its path
-    with open(descriptor, "wb", closefd=False) as file:
+    # Portable builds of Python, such as uv's and conda's, lack os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"tvm_rope", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "memfd_create")
+    with open(descriptor, "wb", closefd=False) as file:  # backtraces reopen a library by its path
         file.write(code)
     return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 

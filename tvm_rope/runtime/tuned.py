@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ..spec import ArraySpec, Regimes, Spec
 from ..spec.entry import EntrySpec
@@ -16,7 +16,6 @@ from . import logs
 from .cache import cache_folder, cached_kernel, source_digest
 from .spec_json import encode, spell
 
-_T = TypeVar("_T")
 _logger = logging.getLogger("tvm_rope")
 _VERDICTS = {True: "current", False: "changed"}
 
@@ -81,7 +80,7 @@ def regimes_of(record: logs.Record) -> Regimes:
     return {work: dict(sorted(knobs.items())) for work, knobs in record["regimes"]}
 
 
-def serving(by_least_work: Mapping[int, _T], work: int) -> _T:
+def serving[T](by_least_work: Mapping[int, T], work: int) -> T:
     return by_least_work[max(least for least in by_least_work if least <= work)]
 
 
