@@ -1,7 +1,8 @@
-PYTHON ?= python3
+# The tuner's apache-tvm-ffi and the benchmarks' onnxruntime have no build for Python 3.15.
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 # The release that development uses. Users may have any from 2.11 on.
-TORCH ?= torch==2.13.0
+TORCH ?= torch==2.16.0
 PYTEST_FLAGS ?=
 
 .PHONY: demo test lint

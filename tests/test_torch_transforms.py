@@ -26,6 +26,8 @@ from torch_forms import (
 import tvm_rope
 from tvm_rope import KVCache, Table
 
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch removed it")
+
 
 def cubed(q):
     return rotate(q, None)[0].pow(3).sum()
@@ -137,7 +139,7 @@ def test_tensors_without_data_get_the_real_strides_and_errors(kind):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
 @pytest.mark.parametrize("inplace", [False, True])
-@pytest.mark.parametrize("tracer", ["jit", "fx"])
+@pytest.mark.parametrize("tracer", [pytest.param("jit", marks=needs_jit_trace), "fx"])
 def test_a_trace_runs_on_new_data(tracer, inplace):
     def step(q, ids):
         q = q * 2
@@ -151,15 +153,18 @@ def test_a_trace_runs_on_new_data(tracer, inplace):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
-def test_tracers_that_would_lose_a_write_refuse_it():
+@pytest.mark.parametrize("tracer", [pytest.param("jit", marks=needs_jit_trace), "functionalize"])
+def test_tracers_that_would_lose_a_write_refuse_it(tracer):
     def step(q, k, cache):
         return rotate(q, k, kv_cache=KVCache(cache[0], cache[1], k, slots))
 
     slots, example = torch.arange(LENGTH), (*heads("cpu"), randn(2, ROWS, 1, WIDTH))
-    with pytest.raises(ValueError, match="would lose this call's writes"):
-        torch.jit.trace(step, example)
-    with pytest.raises(RuntimeError, match="functionaliz"):
-        torch.func.functionalize(step)(*example)
+    if tracer == "jit":
+        with pytest.raises(ValueError, match="would lose this call's writes"):
+            torch.jit.trace(step, example)
+    else:
+        with pytest.raises(RuntimeError, match="functionaliz"):
+            torch.func.functionalize(step)(*example)
 
 
 class Layer(torch.nn.Module):

@@ -249,6 +249,13 @@ def test_a_crashing_candidate_costs_only_itself(tmp_path):
     assert sound.error is None and min(sound.ratios) > 0
 
 
+def test_an_ffi_that_would_crash_the_search_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("tvm_ffi.__version__", "0.1.16")
+    with pytest.raises(RuntimeError, match=r"tune under Python 3\.14"):
+        tvm_rope.tune("llvm", CONFIG, log_dir=tmp_path / "logs")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_run_over_rpc_leaves_logs_that_build_uses(tmp_path, capsys):
     from tvm.rpc import connect_tracker
     from tvm.rpc.tracker import Tracker

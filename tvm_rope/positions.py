@@ -4,9 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from .scaling import whole_number
 from .spec.plan import Array, Arrays
 
+_SCALARS = (int, float, np.generic)
 OFFSET_LIMIT = 2**62
 """Below this size, an offset plus a token's index cannot overflow int64."""
 
@@ -67,8 +70,8 @@ class Grid:
 
 
 def is_array(value: object) -> bool:
-    # torch.compile cannot ask a symbolic number for its attributes.
-    return not isinstance(value, int | float) and hasattr(value, "__dlpack__")
+    # torch.compile cannot ask a symbolic number for its attributes; NumPy's scalars speak DLPack.
+    return not isinstance(value, _SCALARS) and hasattr(value, "__dlpack__")
 
 
 def is_symbol(value: object) -> bool:

@@ -205,7 +205,13 @@ class Operator:
         )
 
 
-class _Node(torch.autograd.Function):
+class BareFunction(torch.autograd.function._SingleLevelFunction):
+    """An `autograd.Function` without the detour for torch.func, which costs more than a launch."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+class _Node(BareFunction):
     """Like a built-in operator's node, it serves one level of torch.func at a time."""
 
     @staticmethod
@@ -247,10 +253,5 @@ def _present(results: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     return tuple([result for result in results if result is not None])
 
 
-def bare_apply(function: Any) -> Callable[..., tuple[Any, ...]]:
-    """A Function's `apply` without its detour for torch.func, which costs more than a launch."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
-
-
-_record = bare_apply(_Node)
+_record: Callable[..., tuple[Tensor, ...]] = _Node.apply
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead

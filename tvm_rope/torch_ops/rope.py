@@ -12,7 +12,7 @@ from ..runtime.arrays import torch_is_watching
 from ..runtime.executor import Executor
 from ..spec.plan import Arrays, Options
 from ..spec.rope import ANGLE_ARRAYS, SECTION_PREFIXES
-from .operator import Call, Operator, Tensors, bare_apply
+from .operator import BareFunction, Call, Operator, Tensors
 from .rope_norm import norm_gradient
 from .tensors import as_tensors, copy_results, empty_result, in_memory, is_recorded
 
@@ -69,7 +69,7 @@ class Rope(Operator):
         return [first + second for first, second in zip(by_weight, by_heads, strict=True)]
 
 
-class _Rotation(torch.autograd.Function):
+class _Rotation(BareFunction):
     """`Rope` for eager training's usual call, with as little Python as possible.
 
     On a GPU, the host bounds a step up to thousands of tokens.
@@ -95,7 +95,7 @@ class _Rotation(torch.autograd.Function):
         return q, k, None
 
 
-ROPE, _record_rotation = Rope(), bare_apply(_Rotation)
+ROPE, _record_rotation = Rope(), _Rotation.apply
 
 
 def call(executor: Executor, options: Options, arrays: Arrays, offset: int) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import multiprocessing
 import os
 import pickle
 import re
@@ -79,7 +80,8 @@ def serve(address: str) -> None:
 def _offer() -> None:
     # TVM's listening thread dies when a client vanishes in mid-call; `serve` then starts anew.
     threading.excepthook = lambda _: os._exit(1)
-    device = functools.cache(LocalDevice)  # one per session, since each is a forked process
+    multiprocessing.set_start_method("fork", force=True)  # so that sessions inherit `measure`
+    device = functools.cache(LocalDevice)  # one per session, since each is a process
 
     def measure(request: bytes) -> str:
         function, arguments = pickle.loads(request)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from typing import Any
 
+import tvm_ffi
 from tqdm import tqdm
 
 from ..ops import parse_target
@@ -22,6 +23,7 @@ from .workers import Compilers, Device, LocalDevice
 
 _NEEDED = ("cloudpickle", "psutil", "xgboost")
 _MOST_JOBS = 8
+_FFI = "0.1.14.post1"  # with later releases, MetaSchedule's search ends in a segmentation fault
 
 
 def tune(
@@ -46,6 +48,11 @@ def tune(
         jobs: processes that compile; by default one per core, up to 8.
         quiet: show neither the progress bar nor the closing table.
     """
+    if tvm_ffi.__version__ != _FFI:
+        raise RuntimeError(
+            f"tuning needs apache-tvm-ffi {_FFI}, not {tvm_ffi.__version__}: tune under Python "
+            "3.14 or earlier, and the logs will serve every version of Python"
+        )
     if missing := [name for name in _NEEDED if not find_spec(name)]:
         raise RuntimeError(f"tuning needs {', '.join(missing)}: install tvm_rope's tuning extra")
     kind, wanted = parse_target(target)
