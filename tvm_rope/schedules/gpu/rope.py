@@ -25,8 +25,7 @@ from ..rope_blocks import (
 )
 
 _THREAD_AXES = ("threadIdx.z", "threadIdx.y", "threadIdx.x")
-_PREFILL_BYTES, _STREAMING_BYTES = 6_000_000, 40_000_000
-_BYTES_IN_FLIGHT = 32  # per thread; fewer leave the memory bus idle
+_PREFILL_BYTES = 6_000_000
 # In the order in which they run. All that is shared is written before `_READERS` begin.
 _WRITERS = ("norm_weight", "fetch", "slot", "angle", "norm_sum_rf")
 _READERS = ("norm_sum", "norm_scale", "rotate", "round", "quantise", "store")
@@ -36,30 +35,14 @@ _BY_CHUNK = {"load", "norm_weight", "fetch", "angle", "rotate", "round", "quanti
 def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
     # A table row is cheaper to reread from cache than to share; a computed angle is not.
     share = int(spec.angles[0].kind in ("radians", "frequencies") or bool(spec.positions.axes))
-    fixed = {"vector_bytes": 16, "share_angles": share, "position_first": 0}
-
-    def sized(heads: int, *sizes: int) -> Knobs:
-        """The first block size that keeps a block within one token, if any does."""
-        each = [fixed | {"heads_per_thread": heads, "threads": size} for size in sizes]
-        return next((knobs for knobs in each if _tile(spec, hardware, knobs)[0] == 1), each[0])
-
-    def prefill(heads: int) -> Knobs:
-        if spec.normed:  # a thread with heads of both q and k is up to twice as slow
-            heads = math.gcd(min(heads, 2), *(group.count for group in spec.heads))
-        elif heads == 2:
-            heads += spec.head_count % 2
-        return sized(heads, 64 if share and spec.normed else 128, 256)
-
-    itemsize = ITEMSIZE[spec.dtype]
-    enough = min(-(-_BYTES_IN_FLIGHT // (2 * _width(spec, hardware, fixed) * itemsize)), 4)
+    base = {"vector_bytes": 16, "heads_per_thread": 1, "share_angles": share, "position_first": 0}
+    # Small calls are fastest when no block spans tokens.
+    sized = [base | {"threads": threads} for threads in (64, 32, 128, 256)]
+    decode = next((knobs for knobs in sized if _tile(spec, hardware, knobs)[0] == 1), sized[0])
     # A second head shares a thread's way to its angles, but scatters accesses to partial lines.
-    whole_lines = spec.style == "gptj" or spec.pairs * itemsize % 64 == 0
-    regimes = {0: sized(1, 64, 32, 128, 256), _PREFILL_BYTES: prefill(max(enough, 1 + whole_lines))}
-    # Over many waves of blocks, the fewest heads win unless a thread has costly work to share.
-    costly = spec.normed or spec.positions.cu_seqlens or spec.positions.axes
-    if hardware.target == "cuda" and not costly and prefill(enough) != regimes[_PREFILL_BYTES]:
-        regimes[_STREAMING_BYTES] = prefill(enough)
-    return regimes
+    whole_lines = spec.style == "gptj" or spec.pairs * ITEMSIZE[spec.dtype] % 64 == 0
+    heads = 2 + spec.head_count % 2 if whole_lines and not (share and spec.normed) else 1
+    return {0: decode, _PREFILL_BYTES: base | {"heads_per_thread": heads, "threads": 128}}
 
 
 def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:

@@ -19,10 +19,10 @@ _LARGE_BYTES = 16 << 20
 def defaults(spec: ScoresSpec, hardware: Hardware) -> Regimes:
     far = int(hardware.target == "cuda")  # far tiles use narrow loads, only timed there
     small = {"rows": 32, "columns": 32, "threads": 64, "resident": 1024, "far_tiles": 0}
-    large = {"rows": 64, "columns": 64, "threads": 128, "resident": 512, "far_tiles": far}
+    large = {"rows": 64, "columns": 64, "threads": 128, "resident": 768, "far_tiles": far}
     if ITEMSIZE[spec.c2c.dtype] >= 4:
         return {0: small | {"resident": 768, "far_tiles": far}}
-    return {0: small, _LARGE_BYTES: large}
+    return {0: small, _LARGE_BYTES: large if spec.c2c.lanes > 1 else large | {"resident": 512}}
 
 
 def choices(spec: ScoresSpec, hardware: Hardware) -> dict[str, list[int]]:
