@@ -25,9 +25,9 @@ def publish(name: str, rows: Iterable[Row], device: str) -> list[Row]:
     if device == "cuda":
         machine = torch.cuda.get_device_name()
     else:
-        machine = (
-            f"{launcher_for('llvm').device_name(('cpu', 0))}, {torch.get_num_threads()} threads"
-        )
+        launcher, cpu = launcher_for("llvm"), ("cpu", 0)
+        model = f"{launcher.device_name(cpu)} ({launcher.arch(cpu, None)})"
+        machine = f"{model}, {torch.get_num_threads()} threads"
     result: Row = {"machine": f"{machine}, PyTorch {torch.__version__}", "rows": []}
     RESULTS.mkdir(parents=True, exist_ok=True)
     print(f"\n{name}: {result['machine']}")

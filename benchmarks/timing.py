@@ -22,4 +22,5 @@ def device_times(rivals: Mapping[str, Sequence[Call]], device: str) -> dict[str,
 def wall_times(rivals: Mapping[str, Call], device: str) -> dict[str, float]:
     """Microseconds per call in a Python loop, including the wait for the device at its end."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    return sample({name: loop_timer(call, wait) for name, call in rivals.items()})
+    rounds = 7 if device == "cuda" else 31  # a CPU's times scatter most
+    return sample({name: loop_timer(call, wait) for name, call in rivals.items()}, rounds)

@@ -19,6 +19,8 @@ from ..rope_blocks import (
 from .rope_vectors import in_powers_of_two
 
 _UNROLLED_CHUNKS = 8
+# A loop over both rotated and unrotated chunks stays scalar, which is ten times as slow.
+_UNROLLED_MIXED_CHUNKS = 64
 
 
 def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
@@ -73,7 +75,7 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
         else:
             vectorize_channels(sch, spec, name, 2 * width)
         unroll_below(sch, name, depth)
-    if spec.pairs // width <= _UNROLLED_CHUNKS:
+    if spec.pairs // width <= (_UNROLLED_MIXED_CHUNKS if spec.rest else _UNROLLED_CHUNKS):
         sch.unroll(chunk)
 
     # Angles move from the table to their cosines in registers too.
