@@ -48,7 +48,7 @@ def traced(function, **options):
 
 
 def assert_no_copy(code):
-    assert re.search(r"^ +torch.ops.tvm_rope.\w+_.default\(", code, re.MULTILINE)
+    assert re.search(r"^ +torch.ops.tvm_rope.\w+_.default.kernel\(", code, re.MULTILINE)
     assert not re.search(r"cpp_fused|triton_poi|^[^#]*\.copy_\(", code, re.MULTILINE)
 
 
@@ -131,6 +131,19 @@ def test_a_graph_uses_the_operators_that_it_was_given(tmp_path):
     found = traced(lambda q: ops.rope(q, None, FREQUENCIES, 3)[0])(q)
     assert len(ops.schedules()) == 1
     assert_same(found, rotate(q, None)[0])
+
+
+def test_generated_code_calls_the_kernel_without_the_dispatcher(torch_device):
+    q, k = heads(device=torch_device)
+    results, (code,) = run_and_get_code(torch.compile(rotate, fullgraph=True), q, k, 3)
+    assert "torch.ops.tvm_rope.rope.default.kernel(" in code
+    assert_same(results, rotate(q, k, 3))
+
+
+def test_meta_tensors_compile():
+    q, k = heads(device="meta")
+    results = torch.compile(rotate, fullgraph=True)(q, k, 3)
+    assert [(it.shape, it.is_meta) for it in results] == [(q.shape, True), (k.shape, True)]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -17,9 +17,10 @@ from torch.autograd import forward_ad
 from ..runtime.arrays import MAX_ALIGNMENT, Parameter, describe, torch_is_watching
 from ..runtime.executor import Executor
 from ..spec.plan import Arrays, Options
+from .registry import LIBRARY, declare
 from .signature import FORWARD_MODE, decode, encode
 from .tensors import as_tensors, has_tangent, in_memory, is_recorded, without_subclasses
-from .views import LIBRARY, TAGS, protect_views
+from .views import protect_views
 
 Tensors = Sequence[Tensor]
 
@@ -75,7 +76,7 @@ class Operator:
         arguments = "str signature, SymInt[] integers, Tensor[] read"
         self._functional = self._define(self.name, f"({arguments}) -> Tensor[]")
         self._writing = self._define(f"{self.name}_", f"({arguments}, Tensor(a!)[] written) -> ()")
-        protect_views(self._writing, self._kernel)
+        protect_views(self._writing)
 
     def __call__(
         self, executor: Executor, options: Options, arrays: Arrays, offset: int = 0
@@ -113,11 +114,8 @@ class Operator:
         )
 
     def _define(self, name: str, schema: str) -> Any:
-        LIBRARY.define(name + schema, tags=TAGS)
-        operator = getattr(torch.ops.tvm_rope, name).default
-        LIBRARY.impl(operator, self._kernel, "CompositeExplicitAutograd")
+        operator = declare(name, schema, self._kernel, self._fake)
         LIBRARY.impl(operator, self._autograd, "Autograd", with_keyset=True)
-        torch.library.register_fake(operator, self._fake, lib=LIBRARY)
         torch.library.register_vmap(operator, self._vmap, lib=LIBRARY)
         return operator
 

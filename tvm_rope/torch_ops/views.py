@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-LIBRARY = torch.library.Library("tvm_rope", "FRAGMENT")
-TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+from .registry import LIBRARY, declare
+
 _kernels: dict[str, Callable[..., Any]] = {}
 
 
-def protect_views(operator: Any, kernel: Callable[..., Any]) -> None:
-    """`operator` takes `(signature, integers, read, written)`, and `kernel` runs it."""
-    _kernels[operator.name()] = kernel
+def protect_views(operator: Any) -> None:
+    """`operator` takes `(signature, integers, read, written)`."""
+    _kernels[operator.name()] = operator.kernel
     torch.library.register_torch_dispatch(operator, FunctionalTensorMode, _rewrite, lib=LIBRARY)
 
 
@@ -70,10 +70,10 @@ def _write_views(
     _kernels[name](signature, integers, read, views)
 
 
-LIBRARY.define(
-    "write_views_(str name, str signature, SymInt[] integers, Tensor[] read, Tensor(a!)[] bases, "
+declare(
+    "write_views_",
+    "(str name, str signature, SymInt[] integers, Tensor[] read, Tensor(a!)[] bases, "
     "SymInt[] geometry) -> ()",
-    tags=TAGS,
+    _write_views,
+    lambda *_: None,
 )
-LIBRARY.impl("write_views_", _write_views, "CompositeExplicitAutograd")
-torch.library.register_fake("tvm_rope::write_views_", lambda *_: None, lib=LIBRARY)
