@@ -85,10 +85,18 @@ def allocator(info: ArrayInfo, like: Array) -> Callable[[Array], Array]:
     if isinstance(like, Resident):
         return lambda beside: beside.new_empty(info)
     if isinstance(like, Tensor):
-        dtype, new = getattr(torch, info.dtype), Tensor.new_empty_strided
-        if dtype == like.dtype:
-            return lambda beside: new(beside, shape, strides)
-        return lambda beside: new(beside, shape, strides, dtype=dtype)
+        # Inductor's allocators take a third of the time, but know only the current device.
+        dtype, quick = getattr(torch, info.dtype), torch._C._dynamo.guards
+        on_cpu, on_gpu = quick._empty_strided_cpu, quick._empty_strided_cuda
+        if info.device == CPU:
+            return lambda _: on_cpu(shape, strides, dtype)
+        kind, index = info.device
+        current = torch._C._cuda_getDevice if kind == "cuda" else lambda: None
+        return lambda beside: (
+            on_gpu(shape, strides, dtype)
+            if current() == index
+            else beside.new_empty_strided(shape, strides, dtype=dtype)
+        )
     dtype, byte_strides = np.dtype(info.dtype), [stride * info.itemsize for stride in strides]
     return lambda _: np.ndarray(shape, dtype, strides=byte_strides if info.size else None)
 
