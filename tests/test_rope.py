@@ -98,6 +98,14 @@ def test_each_sample_of_one_token_has_its_own_position(backend, layout):
     check(backend, q, None, table_for(backend, 16), backend.tensor([[3], [40]]), layout=layout)
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("length", [127, 128, 203])
+def test_long_sequences_whose_heads_lie_apart(backend, length, inplace):
+    q, k = (backend.randn(2, heads, length, 20, seed=heads) for heads in (3, 1))
+    ids = backend.tensor(np.random.default_rng(0).integers(0, ROWS, (2, length)))
+    check(backend, q, k, table_for(backend, 16), ids, inplace, layout="bhsd")
+
+
 def test_fresh_results_keep_the_order_in_memory(backend):
     q = backend.randn(2, 5, 4, 16).transpose(1, 2)
     ids = backend.tensor(range(5))

@@ -4,7 +4,7 @@ import math
 
 from tvm import s_tir, tirx
 
-from ...spec import Knobs, Regimes
+from ...spec import Knobs, Regimes, stride_name
 from ...spec.rope import RopeSpec
 from ...te.rope import define
 from .. import Hardware, largest_divisor
@@ -16,11 +16,13 @@ from ..rope_blocks import (
     unroll_below,
     vectorize_channels,
 )
+from .choice import either
 from .rope_vectors import in_powers_of_two
 
 _UNROLLED_CHUNKS = 8
 # A loop over both rotated and unrotated chunks stays scalar, which is ten times as slow.
 _UNROLLED_MIXED_CHUNKS = 64
+_RUN_TOKENS, _RUN_PAIRS = 32, 2048  # the angles of a run of tokens stay in the L1 cache
 
 
 def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
@@ -39,6 +41,18 @@ def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
 
 
 def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
+    usual = _lower(spec, hardware, knobs)
+    run = min(_RUN_TOKENS, _RUN_PAIRS // (spec.sections * spec.pairs))
+    if not spec.batched or run <= knobs["tokens"]:
+        return usual
+    # In dense bhsd memory each head is a stream of its own, and a prefetcher follows only a few.
+    name, scalar = spec.heads[0].name, {it.name: it for it in usual.params}
+    heads_apart = scalar[stride_name(name, 1)] < scalar[stride_name(name, 2)]
+    in_runs = _lower(spec, hardware, knobs | {"tokens": run})
+    return either(tirx.all(heads_apart, scalar["length"] >= 4 * run), in_runs, usual)
+
+
+def _lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     sch = s_tir.Schedule(define(spec, hardware.machine))
     _apply(sch, spec, hardware, knobs)
     return in_powers_of_two(scheduled_function(sch), hardware.vector_bytes // 4)
@@ -50,7 +64,6 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
     store = sch.get_sblock("store")
     token, head = sch.get_loops(store)[:2]
     chunk = split_pairs(sch, spec, store, width)[0]
-    # Tokens inside heads: more than one at a time suits dense bhsd memory.
     tile, token = sch.split(token, [None, knobs["tokens"]])
     sch.reorder(head, token)
     sch.parallel(tile)
