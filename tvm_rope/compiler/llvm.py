@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from ..schedules.llvm import has_feature, tvm_target
+from ..schedules.llvm import tvm_target
 from ..spec.entry import ENTRY
 from ..spec.kernel import POINTER, Launch
 from ..te.builder import Buffer, Expr, let, store
@@ -37,9 +37,7 @@ def native_module(
     target = tvm_target(arch)
     natives, launches = [], []
     for name, function in functions.items():
-        lowered = lower(name, function, aliases, target)[name]
-        if has_feature(arch, "avx512bf16"):
-            lowered = use_native_rounding(lowered)
+        lowered = use_native_rounding(lower(name, function, aliases, target)[name], arch)
         share, arguments = _one_share(lowered)
         natives.append(share.with_attr("global_symbol", f"{name}_share"))
         natives += [_worker(name, share), _entry(name, share.params[:-2])]
