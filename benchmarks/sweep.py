@@ -33,6 +33,11 @@ class Family(NamedTuple):
     style: str = "neox"
     nope_first: bool = False
 
+    @property
+    def rotated(self) -> range:
+        start = self.head_dim - self.rotary_dim if self.nope_first else 0
+        return range(start, start + self.rotary_dim)
+
 
 FAMILIES = {
     "DeepSeek-V3": Family(128, 1, 192, 64, "gptj", nope_first=True),
@@ -74,6 +79,11 @@ def new_heads(family: Family, memory: str, tokens: int, like: dict[str, Any]) ->
     return [shapes[memory](heads) for heads in family[:2]]
 
 
+def line_bytes(channels: range, head_dim: int, itemsize: int) -> int:
+    """Per head, on average, the whole 64-byte lines in which memory moves these channels."""
+    return len({(head * head_dim + it) * itemsize // 64 for head in range(64) for it in channels})
+
+
 def with_gradient(rotate: Callable[..., Any], pair: list[Tensor]) -> timing.Call:
     leaves = [x.detach().requires_grad_() for x in pair]
     return lambda: torch.autograd.grad(rotate(*leaves), leaves, pair)
@@ -95,8 +105,7 @@ def rope_row(
 
     def formula(*heads: Tensor) -> list[Tensor]:
         cos, sin = cos_sin[ids].unsqueeze(0 if layout == "bhsd" else 1).chunk(2, -1)
-        start = family.head_dim - family.rotary_dim if family.nope_first else 0
-        return [turn(x, cos, sin, family.style, start) for x in heads]
+        return [turn(x, cos, sin, family.style, family.rotated.start) for x in heads]
 
     def rotate(q: Any, k: Any, ops: Any = tvm_rope, inplace: bool = False) -> Any:
         return ops.rope(q, k, angles, ids, inplace=inplace, **options)
@@ -125,11 +134,9 @@ def rope_row(
     assert_near("torch.compile", last_token(calls["torch.compile"]()[1]), exact)
     assert_rounded(last_token(calls["tvm_rope"]()[1]), exact)
 
-    # Memory moves in whole lines of 64 bytes, and only the rotated channels do in place.
     fresh = angles is frequencies
-    row_bytes = (family.head_dim if fresh else family.rotary_dim) * pair[0].itemsize
-    whole = family.head_dim * pair[0].itemsize
-    moved = 2 * tokens * sum(family[:2]) * min(whole, math.ceil(row_bytes / 64) * 64)
+    channels = range(family.head_dim) if fresh else family.rotated
+    moved = 2 * tokens * sum(family[:2]) * line_bytes(channels, family.head_dim, pair[0].itemsize)
     if fresh:
         negate = lambda *heads: [-x for x in heads]  # noqa: E731
         calls["Limit"] = with_gradient(negate, pair) if adjoint else partial(negate, *pair)
