@@ -47,9 +47,8 @@ def test_the_schedules_for_large_calls_are_right_on_any_call(backend, kernel_see
         if spec.operator != "rope":
             return cached_kernel(spec, target, arch)
         hardware = hardware_of(target, arch)
-        small, *large = rule_for(spec, hardware).defaults(spec, hardware).values()
-        knobs = large[kernel_seed % len(large)] if large else small
-        return cached_kernel(spec, target, arch, {0: knobs})
+        regimes = rule_for(spec, hardware).defaults(spec, hardware)
+        return cached_kernel(spec, target, arch, {0: regimes[max(regimes)]})
 
     monkeypatch.setattr(backend, "ops", Ops(Executor(backend.target, kernels)))
     for call_seed in range(3):

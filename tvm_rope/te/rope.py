@@ -10,18 +10,18 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from ..spec.rope import HeadsSpec, RopeSpec
-from .builder import Buffer, Definition, Expr, Machine, let, store, when
+from .builder import Buffer, Definition, Expr, Machine, store, when
 from .numbers import narrow, widen
 from .rope_angles import define_angles
 from .rope_coordinates import Coordinates
 from .rope_positions import define_positions
 
 
-def define(spec: RopeSpec, machine: Machine, staged: int = 0) -> tirx.PrimFunc:
+def define(spec: RopeSpec, machine: Machine) -> tirx.PrimFunc:
     kernel = Definition("rope", machine)
     at = Coordinates(spec, kernel)
     cos, sin = define_angles(at, define_positions(at))
-    heads = _Heads(at, staged)
+    heads = _Heads(at)
     loaded = heads.load()
     value = heads.normalise(loaded) if spec.normed else lambda *here: heads.widen(loaded[here])
     rotated = kernel.scratch("rotated", heads.shape, at.compute)
@@ -38,7 +38,7 @@ def define(spec: RopeSpec, machine: Machine, staged: int = 0) -> tirx.PrimFunc:
         sine = tirx.Select(sine_of == 0, -angle(sin, sine_of), angle(sin, sine_of))
         result = own * angle(cos, member) + other * sine
         if spec.rest:
-            result = tirx.Select(at.rotates(pair), let(result), own)
+            result = tirx.Select(at.rotates(pair), result, own)
         with when(heads.is_q_or_k(head)):
             store(rotated, [t, head, section, *inner], result)
 
@@ -50,9 +50,7 @@ def define(spec: RopeSpec, machine: Machine, staged: int = 0) -> tirx.PrimFunc:
 class _Heads:
     """The stages that move q, k and v, over (token, head, section, member, pair)."""
 
-    def __init__(self, at: Coordinates, staged: int) -> None:
-        self.staged = staged
-        self.rows = [at.tokens, at.spec.head_count, at.spec.head_dim]
+    def __init__(self, at: Coordinates) -> None:
         self.at, self.spec, self.kernel = at, at.spec, at.kernel
         spec = self.spec
         self.shape = [at.tokens, spec.head_count, spec.sections, *at.order(2, spec.pairs)]
@@ -78,23 +76,6 @@ class _Heads:
 
     def load(self) -> Buffer:
         loaded = self.kernel.scratch("loaded", self.shape, self.spec.dtype)
-
-        if self.staged == 2:
-            gathered, arrived = (self.kernel.scratch(n, self.rows, self.spec.dtype) for n in ("gathered", "arrived"))
-
-            def gather(t, head, channel):
-                for group, own in self._groups(head):
-                    store(gathered, [t, head, channel], self.sources[group][(*self._token(t), own, channel)])
-
-            self.kernel.stage("gather", self.rows, gather)
-            self.kernel.stage("deposit", self.rows, lambda *here: store(arrived, here, gathered[here]))
-
-            def load(t, head, section, *inner):
-                T.reads(arrived[t, head, 0:self.spec.head_dim])
-                store(loaded, [t, head, section, *inner], arrived[t, head, self.at.channel(section, *self.at.order(*inner))])
-
-            self.kernel.stage("load", self.shape, load)
-            return loaded
 
         def load(t: Expr, head: Expr, section: Expr, *inner: Expr) -> None:
             if self.spec.rest % 2:  # the norm also sums the member that does not exist
@@ -164,21 +145,6 @@ class _Heads:
 
         kernel.stage("round", self.shape, round_once)
         write_cache = self._cache(loaded, rotated, rounded) if spec.slots else None
-
-        if self.staged:
-            leaving = kernel.scratch("leaving", self.rows, spec.dtype)
-
-            def put(t, head, section, *inner):
-                T.writes(leaving[t, head, 0:spec.head_dim])
-                store(leaving, [t, head, at.channel(section, *at.order(*inner))], rounded[(t, head, section, *inner)])
-
-            def scatter(t, head, channel):
-                for group, own in self._groups(head):
-                    store(results[group], [*at.token(t), own, channel], leaving[t, head, channel])
-
-            kernel.stage("store", self.shape, put)
-            kernel.stage("scatter", self.rows, scatter)
-            return
 
         def write(t: Expr, head: Expr, section: Expr, *inner: Expr) -> None:
             here = (t, head, section, *inner)

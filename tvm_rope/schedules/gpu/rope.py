@@ -25,8 +25,7 @@ from ..rope_blocks import (
 )
 
 _THREAD_AXES = ("threadIdx.z", "threadIdx.y", "threadIdx.x")
-_PREFILL_BYTES, _STREAMING_BYTES = 6_000_000, 40_000_000
-_BYTES_IN_FLIGHT = 32  # per thread; fewer leave the memory bus idle
+_PREFILL_BYTES = 6_000_000
 # In the order in which they run. All that is shared is written before `_READERS` begin.
 _WRITERS = ("norm_weight", "fetch", "slot", "angle", "norm_sum_rf")
 _READERS = ("norm_sum", "norm_scale", "rotate", "round", "quantise", "store")
@@ -36,30 +35,14 @@ _BY_CHUNK = {"load", "norm_weight", "fetch", "angle", "rotate", "round", "quanti
 def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
     # A table row is cheaper to reread from cache than to share; a computed angle is not.
     share = int(spec.angles[0].kind in ("radians", "frequencies") or bool(spec.positions.axes))
-    fixed = {"vector_bytes": 16, "share_angles": share, "position_first": 0}
-
-    def sized(heads: int, *sizes: int) -> Knobs:
-        """The first block size that keeps a block within one token, if any does."""
-        each = [fixed | {"heads_per_thread": heads, "threads": size} for size in sizes]
-        return next((knobs for knobs in each if _tile(spec, hardware, knobs)[0] == 1), each[0])
-
-    def prefill(heads: int) -> Knobs:
-        if spec.normed:  # a thread with heads of both q and k is up to twice as slow
-            heads = math.gcd(min(heads, 2), *(group.count for group in spec.heads))
-        elif heads == 2:
-            heads += spec.head_count % 2
-        return sized(heads, 64 if share and spec.normed else 128, 256)
-
-    itemsize = ITEMSIZE[spec.dtype]
-    enough = min(-(-_BYTES_IN_FLIGHT // (2 * _width(spec, hardware, fixed) * itemsize)), 4)
+    base = {"vector_bytes": 16, "heads_per_thread": 1, "share_angles": share, "position_first": 0}
+    # Small calls are fastest when no block spans tokens.
+    sized = [base | {"threads": threads} for threads in (64, 32, 128, 256)]
+    decode = next((knobs for knobs in sized if _tile(spec, hardware, knobs)[0] == 1), sized[0])
     # A second head shares a thread's way to its angles, but scatters accesses to partial lines.
-    whole_lines = spec.style == "gptj" or spec.pairs * itemsize % 64 == 0
-    regimes = {0: sized(1, 64, 32, 128, 256), _PREFILL_BYTES: prefill(max(enough, 1 + whole_lines))}
-    # Over many waves of blocks, the fewest heads win unless a thread has costly work to share.
-    costly = spec.normed or spec.positions.cu_seqlens or spec.positions.axes
-    if hardware.target == "cuda" and not costly and prefill(enough) != regimes[_PREFILL_BYTES]:
-        regimes[_STREAMING_BYTES] = prefill(enough)
-    return regimes
+    whole_lines = spec.style == "gptj" or spec.pairs * ITEMSIZE[spec.dtype] % 64 == 0
+    heads = 2 + spec.head_count % 2 if whole_lines and not (share and spec.normed) else 1
+    return {0: decode, _PREFILL_BYTES: base | {"heads_per_thread": heads, "threads": 128}}
 
 
 def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
@@ -73,13 +56,10 @@ def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
 
 
 def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
-    sch = s_tir.Schedule(define(spec, hardware.machine, knobs.get('staged', 0)))
+    sch = s_tir.Schedule(define(spec, hardware.machine))
     _apply(sch, spec, hardware, knobs)
     function = scheduled_function(sch).with_attr({"own_barriers": True, "merge_branches": True})
-    staged = knobs.get("staged", 0)
-    if spec.normed or knobs["share_angles"] or staged == 2:
-        function = _with_barrier(function, (*_READERS, *(["load"] if staged == 2 else [])))
-    return _with_barrier(function, ("scatter",)) if staged else function
+    return _with_barrier(function) if spec.normed or knobs["share_angles"] else function
 
 
 def _lanes(spec: RopeSpec, hardware: Hardware, knobs: Knobs, *arrays: ArraySpec | None) -> int:
@@ -119,14 +99,10 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
         sch.reorder(chunk, *others)
         sch.bind(chunk, _THREAD_AXES[-1])
 
-    staged = knobs.get("staged", 0)
     token, head = sch.get_loops(sch.get_sblock("store"))[:2]
     token_tile, token = sch.split(token, [None, tile[0]])
     head_tile, head, _ = sch.split(head, [None, tile[1], per_thread])
     sch.reorder(token_tile, head_tile, token, head)
-    if staged:
-        sch.reverse_compute_at(sch.get_sblock("scatter"), head, preserve_unit_loops=True)
-        sch.set_scope(sch.get_sblock("store"), 0, "shared")
     sch.bind(sch.fuse(token_tile, head_tile), "blockIdx.x")
     for loop, axis in zip((token, head), _THREAD_AXES, strict=False):
         sch.bind(loop, axis)
@@ -137,17 +113,15 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
 
     first = ("position", "load") if knobs["position_first"] else ("load", "position")
     order = ("locate", *first, *_WRITERS, *_READERS)
-    if staged == 2:
-        order = ("locate", "gather", "position", *_WRITERS, "deposit", "load", *_READERS)
-    names = [name for name in order if name in block_names(spec) | {"gather", "deposit"}]
-    shared = {"deposit", "norm_sum_rf", *(["angle"] if knobs["share_angles"] else [])}
+    names = [name for name in order if name in block_names(spec)]
+    shared = {"norm_sum_rf", *(["angle"] if knobs["share_angles"] else [])}
     feeders = ("fetch", "position") if knobs["share_angles"] else ()
     for name in reversed(names[:-1]):
         block = sch.get_sblock(name)
         for output in range(len(sch.get(block).writes)):
             sch.set_scope(block, output, "shared" if name in shared else "local")
-        if name in ("norm_sum_rf", "deposit"):
-            _place_parts(sch, head, name)
+        if name == "norm_sum_rf":
+            _place_parts(sch, head)
         elif name not in feeders:
             sch.compute_at(block, head, preserve_unit_loops=True, index=0)
     if knobs["share_angles"]:
@@ -157,15 +131,9 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
     for name in names:
         if name == "norm_sum_rf":
             bind_chunks(name, sch.get_loops(sch.get_sblock(name))[depth])
-        elif name in {"store", *_BY_CHUNK} - (shared - {"store"}) - set(feeders):
+        elif name in {"store", *_BY_CHUNK} - shared - set(feeders):
             bind_chunks(name, chunk_loop(name))
 
-    for name in [(), ("scatter",), ("scatter", "gather", "deposit")][staged]:
-        wide = math.gcd(16 // ITEMSIZE[spec.dtype], *(a.lanes for a in _data(spec) if a))
-        _, chunk, lane = sch.split(sch.get_loops(sch.get_sblock(name))[-1], [None, tile[2], wide])
-        bind_chunks(name, chunk)
-        sch.vectorize(lane)
-        unroll_below(sch, name, depth)
     for name in ("load", "store"):
         vectorize_channels(sch, spec, name, lanes_of(*_data(spec)))
     if not feeders and not spec.positions.axes:
@@ -187,9 +155,9 @@ def _heads_per_thread(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> int:
     return largest_divisor(_shareable_heads(spec, hardware), knobs["heads_per_thread"])
 
 
-def _place_parts(sch: s_tir.Schedule, head: Loop, name) -> None:
+def _place_parts(sch: s_tir.Schedule, head: Loop) -> None:
     """Shared between the threads of a head, yet each part comes from its own thread's registers."""
-    parts = sch.get_sblock(name)
+    parts = sch.get_sblock("norm_sum_rf")
     sch.set_scope(parts, 0, "local")
     sch.compute_at(parts, head, preserve_unit_loops=True, index=0)
     sch.set_scope(parts, 0, "shared")
@@ -206,7 +174,7 @@ def _tile(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> list[int]:
         size = math.prod(tile)
         idle = -size % hardware.warp_size / size
         # The heads of one token share its row of the table.
-        return 4 * idle + abs(math.log2(size / wanted)) / 2 + (abs(math.log2(tile[0] / knobs['tokens'])) if 'tokens' in knobs else math.log2(tile[0]) / 4)
+        return 4 * idle + abs(math.log2(size / wanted)) / 2 + math.log2(tile[0]) / 4
 
     angle_bytes = 4 * spec.sections * spec.pairs * max(ITEMSIZE[spec.dtype], 4)
     tokens = min(64, max(hardware.shared_bytes // 2 // angle_bytes, 1))
@@ -227,13 +195,13 @@ def _spread(sch: s_tir.Schedule, name: str, depth: int, tile: list[int]) -> Loop
     return loops[-1]
 
 
-def _with_barrier(function: tirx.PrimFunc, readers) -> tirx.PrimFunc:
+def _with_barrier(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM would leave it out wherever the writer's and the reader's index look the same."""
 
     def reads(stage: tirx.Stmt) -> bool:
         while isinstance(stage, tirx.For):
             stage = stage.body
-        return isinstance(stage, s_tir.SBlockRealize) and stage.block.name_hint in readers
+        return isinstance(stage, s_tir.SBlockRealize) and stage.block.name_hint in _READERS
 
     def insert(stages: tirx.SeqStmt) -> tirx.Stmt:
         first = next((i for i, stage in enumerate(stages.seq) if reads(stage)), None)
