@@ -10,6 +10,7 @@ from tvm.target import Target
 from tvm.tirx.build import codegen_build
 
 from ..spec.kernel import OPERATIONS, POINTER, Formula, Launch
+from ..te.builder import substitute
 
 _PIPELINE, _finish_host, _finish_device = tirx.get_tir_pipeline("s_tir")
 _SKIPPED = [
@@ -91,7 +92,7 @@ def _share_arrays(function: tirx.PrimFunc, aliases: Mapping[str, str]) -> tirx.P
     by_name = {parameter.name: parameter for parameter in function.params}
     same = {by_name[output]: by_name[source] for output, source in aliases.items()}
     parameters = [parameter for parameter in function.params if parameter.name not in aliases]
-    return tirx.PrimFunc(parameters, _substitute(function.body, same), attrs=function.attrs)
+    return tirx.PrimFunc(parameters, substitute(function.body, same), attrs=function.attrs)
 
 
 def _fixed_scratch(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -104,7 +105,7 @@ def _fixed_scratch(function: tirx.PrimFunc) -> tirx.PrimFunc:
             fixed[old] = tirx.decl_buffer(
                 shape, old.dtype, old.name, scope=old.scope(), layout=None
             )
-    return function.with_body(_substitute(function.body, fixed))
+    return function.with_body(substitute(function.body, fixed))
 
 
 def _merge_branches(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -133,12 +134,6 @@ def _merge_branches(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
         return tirx.IfThenElse(run[0].condition, *(merged(*parts) for parts in cases))
 
     return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tirx.SeqStmt, merged)))
-
-
-def _substitute(body: tirx.Stmt, variables: Mapping[Any, Any]) -> tirx.Stmt:
-    if not variables:
-        return body
-    return tvm_ffi.structural_map(body, (tirx.Var, lambda it: variables.get(it, it)))
 
 
 def _launches(host: tirx.PrimFunc, kernels: Mapping[str, tirx.PrimFunc]) -> list[Launch]:

@@ -1,10 +1,11 @@
 """Declares a kernel's parameters, scratch buffers and stages, and assembles the function."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
@@ -123,6 +124,13 @@ def store(buffer: Buffer, indices: Sequence[Expr], value: Expr) -> None:
 def let(value: Expr) -> Expr:
     """Names a value, so that an expression using it twice does not double in size."""
     return T.bind(value)
+
+
+def substitute(node: Any, variables: Mapping[Any, Any]) -> Any:
+    """A statement or expression with each of `variables` replaced by its value."""
+    if not variables:
+        return node
+    return tvm_ffi.structural_map(node, (tirx.Var, lambda it: variables.get(it, it)))
 
 
 @contextmanager

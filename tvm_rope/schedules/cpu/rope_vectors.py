@@ -5,6 +5,8 @@ from typing import Any
 import tvm_ffi
 from tvm import tirx
 
+from ...te.builder import substitute
+
 
 def in_powers_of_two(function: tirx.PrimFunc, widest: int) -> tirx.PrimFunc:
     def cut(loop: tirx.For) -> tirx.Stmt:
@@ -27,5 +29,5 @@ def _piece(loop: tirx.For, start: int, size: int) -> tirx.For:
     lane = tirx.Var(loop.loop_var.name, loop.loop_var.ty)
     fresh = {it.var: tirx.Var(it.var.name, it.var.ty) for it in defined}
     fresh[loop.loop_var] = lane + start
-    body = tvm_ffi.structural_map(loop.body, (tirx.Var, lambda it: fresh.get(it, it)))
+    body = substitute(loop.body, fresh)
     return tirx.For(lane, loop.min, tirx.const(size, str(lane.ty)), loop.kind, body)

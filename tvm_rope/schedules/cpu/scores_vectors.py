@@ -7,7 +7,7 @@ from tvm import s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from ...te.builder import Buffer, Expr, let, store
+from ...te.builder import Buffer, Expr, let, store, substitute
 
 
 class Copy:
@@ -51,7 +51,7 @@ class Copy:
             ([loop.loop_var for loop in self.loops], iteration),
         ):
             known = dict(zip(names, values, strict=True))
-            expr = tvm_ffi.structural_map(expr, (tirx.Var, lambda it, k=known: k.get(it, it)))
+            expr = substitute(expr, known)
         return expr
 
     def vector(self, array: Buffer, indices: Sequence[Expr]) -> Expr:
