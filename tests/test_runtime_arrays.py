@@ -137,7 +137,7 @@ def test_overlap_is_exact(written, read, distance):
 
 
 def test_memory_stays_flat_over_ever_new_shapes(monkeypatch):
-    monkeypatch.setattr(executor, "_MAX_PLANS", 16)
+    monkeypatch.setattr(executor, "MAX_PLANS", 16)
     ops, buffer, frequencies = tvm_rope.build("llvm"), normal(400, 4, 16), Frequencies(16)
 
     def traced_after(lengths):

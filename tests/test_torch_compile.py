@@ -103,7 +103,7 @@ def test_new_image_sizes_do_not_recompile():
 
     angles, counter = (Frequencies(4), Frequencies(4)), CompileCounterWithBackend("aot_eager")
     compiled = traced(step, backend=counter, dynamic=True)
-    for size in ((3, 5), (7, 4)):
+    for size in (*[(3, 5)] * 4, (5, 3), (7, 4)):
         image = randn(2, *size, 2, WIDTH)
         assert_same(compiled(image), step(image))
     assert counter.frame_count == 1
@@ -131,6 +131,44 @@ def test_a_graph_uses_the_operators_that_it_was_given(tmp_path):
     found = traced(lambda q: ops.rope(q, None, FREQUENCIES, 3)[0])(q)
     assert len(ops.schedules()) == 1
     assert_same(found, rotate(q, None)[0])
+
+
+def test_a_warm_graph_moves_to_operators_that_are_built_again(tmp_path):
+    ops, q = tvm_rope.build("llvm", log_dir=tmp_path), heads("cpu")[0]
+    compiled = traced(lambda q: ops.rope(q, None, FREQUENCIES, 3)[0])
+    for _ in range(4):
+        compiled(q)
+    ops = tvm_rope.build("llvm", log_dir=tmp_path)
+    compiled(q)
+    assert len(ops.schedules()) == 1
+
+
+def test_a_warm_graph_skips_decoding(torch_device, monkeypatch):
+    pair, compiled = heads(device=torch_device), traced(rotate, dynamic=True)
+    for offset in range(2, 8):
+        if offset == 5:
+            monkeypatch.setattr("tvm_rope.torch_ops.operator.decode", None)
+        assert_same(compiled(*pair, offset), rotate(*pair, offset))
+
+
+def test_warm_graphs_tell_calls_with_the_same_q_apart(torch_device):
+    q, k = heads(device=torch_device)
+    others = k, torch.cat((k, k), 1), torch.cat((k, k), 2)[..., :WIDTH]
+    compiled = traced(rotate, dynamic=False)
+    for other in [it for it in others for _ in range(4)]:
+        assert_same(compiled(q, other, 3), rotate(q, other, 3))
+
+
+def test_a_warm_graph_still_checks_positions():
+    q, ids = heads("cpu")[0].detach(), torch.arange(LENGTH)
+    table = FREQUENCIES.table(LENGTH, like=q)
+    compiled = traced(lambda ids: tvm_rope.rope(q, None, table, ids, inplace=True))
+    for _ in range(4):
+        compiled(ids)
+    before = q.clone()
+    with pytest.raises(IndexError, match="outside the table"):
+        compiled(ids + 1)
+    assert torch.equal(q, before)
 
 
 def test_generated_code_calls_the_kernel_without_the_dispatcher(torch_device):

@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 from ..spec import Spec
+from ..spec.entry import MISMATCH
 from ..spec.kernel import Kernel
 from ..spec.plan import ArrayInfo, Arrays, Device, Options, Plan
 from .arrays import Tensor, allocator, describe, torch
@@ -16,6 +17,7 @@ from .native import NativeRun
 from .overlap import Overlaps
 
 Values = tuple[Any, ...]
+_increment_version = torch and torch._C._increment_version
 
 
 class Bound:
@@ -74,6 +76,25 @@ class Bound:
             self.guarded, self._guard = self.run.behind(guard.words), guard
         self._guard.allow(addresses)
         return True
+
+    def attempt(self, values: Values, offset: int) -> tuple[int, Values]:
+        """Runs an armed plan if the arrays fit it. Returns the status and all values."""
+        try:
+            if self.check:
+                self.check(dict(zip(self._infos, values)), offset)  # noqa: B905 (slow)
+            for allocate in self.allocators:
+                values += (allocate(values[0]),)
+            return self.guarded(offset, *values), values
+        except Exception:  # nothing has run, and the long way names any real fault
+            return MISMATCH, values
+
+    def finish(self, status: int, values: Values) -> Values:
+        """The results of a launch."""
+        if status:
+            raise self.launcher.error(status)
+        if self.written_tensors:
+            _increment_version(self.written_tensors(values))
+        return self.results(values)
 
 
 def _picker(names: list[str], wanted: Sequence[str | None]) -> Callable[[Values], Values]:

@@ -19,14 +19,12 @@ from .arrays import (
     borrow,
     export_numpy,
     hand_back,
-    torch,
     torch_must_see,
 )
 from .bound import Bound
 from .launcher import Kernels
 
-_MAX_PLANS = 4096
-_increment_version = torch and torch._C._increment_version
+MAX_PLANS = 4096
 Key = tuple[Any, ...]
 
 
@@ -58,24 +56,22 @@ class Executor:
             if status == MISMATCH:
                 first = values[0]
                 bound = self._guesses[hint := (kind, first.shape, first.device)]
-                if bound.check:
-                    bound.check(arrays, offset)
-                elif not bound.allocators:
+                if not (bound.check or bound.allocators):
                     self._last = kind, bound
-                for allocate in bound.allocators:
-                    values += (allocate(first),)
-                status = bound.guarded(offset, *values)
+                status, values = bound.attempt(values, offset)
         except Exception:  # nothing has run, and the long way names any real fault
             status = MISMATCH
         if status == MISMATCH:
             if not all(map(_is_plain, arrays.values())):
                 return self._indirectly(operator, options, arrays, offset, direct)
             bound, values, status = self._inspect(operator, options, arrays, offset, hint)
-        if status:
-            raise bound.launcher.error(status)
-        if bound.written_tensors:
-            _increment_version(bound.written_tensors(values))
-        return bound.results(values)
+        return bound.finish(status, values)
+
+    def guess(self, operator: str, options: Options, arrays: Arrays) -> Bound | None:
+        """The armed plan that last served a call like this one."""
+        kind = (operator, options, *arrays, *map(type, arrays.values()))
+        first = next(iter(arrays.values()))
+        return self._guesses.get((kind, first.shape, first.device))
 
     def through_torch(
         self, operator: str, options: Options, arrays: Arrays, offset: int
@@ -99,8 +95,8 @@ class Executor:
             operator, options, arrays, addresses, self.target, self.arch, self.kernel
         )
         if not known:
-            if len(self._plans) >= _MAX_PLANS:
-                self._plans, self._guesses = dict([*self._plans.items()][_MAX_PLANS // 2 :]), {}
+            if len(self._plans) >= MAX_PLANS:
+                self._plans, self._guesses = dict([*self._plans.items()][MAX_PLANS // 2 :]), {}
             self._plans[key] = bound
 
         if bound.check:

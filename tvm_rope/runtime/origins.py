@@ -8,11 +8,14 @@ import os
 
 from ..spec import Spec
 from ..spec.kernel import Kernel
+from .bound import Bound
 from .bundle import Bundle
-from .executor import Executor
+from .executor import Executor, Key
 from .tuned import TunedKernels
 
 _latest: dict[tuple[str | None, str | None, str], Executor] = {}
+shortcuts: dict[Key, Bound | None] = {}
+"""Plans by a traced call's signature and first shape. They end when a new executor comes."""
 
 
 def new_executor(
@@ -21,6 +24,7 @@ def new_executor(
     executor = Executor(target, kernels or _from_environment, arch)
     executor.origin = kernels.origin if kernels else ""
     _latest[target, arch, executor.origin] = executor
+    shortcuts.clear()
     return executor
 
 

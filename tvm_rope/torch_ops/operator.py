@@ -15,7 +15,9 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from ..runtime.arrays import MAX_ALIGNMENT, Parameter, describe, torch_is_watching
-from ..runtime.executor import Executor
+from ..runtime.executor import MAX_PLANS, Executor
+from ..runtime.origins import shortcuts
+from ..spec.entry import MISMATCH
 from ..spec.plan import Arrays, Options
 from .registry import LIBRARY, declare
 from .signature import FORWARD_MODE, decode, encode
@@ -122,10 +124,22 @@ class Operator:
     def _kernel(
         self, signature: str, integers: list[int], read: Tensors, written: Tensors = ()
     ) -> list[Tensor] | None:
-        executor, options, names = decode(signature, integers)
-        arrays = dict(zip(names, without_subclasses([*read, *written])))  # noqa: B905 (slow)
-        results = executor.call(self.name, options, arrays, integers[0], True)
-        return None if written else [*_present(results)]
+        values = (*read, *written)
+        # Amid a compiled graph's code the CPU's caches are cold, and decoding costs 10 us.
+        key, status = (self.name, signature, values[0].shape), MISMATCH
+        if bound := shortcuts.get(key):
+            status, values = bound.attempt(values, integers[0])
+        if bound and status != MISMATCH:
+            results = bound.finish(status, values)
+        else:
+            executor, options, names = decode(signature, integers)
+            arrays = dict(zip(names, without_subclasses([*read, *written]), strict=True))
+            results = executor.call(self.name, options, arrays, integers[0], True)
+            if len(shortcuts) >= MAX_PLANS:
+                shortcuts.clear()
+            if len(integers) == 1:  # others are options, which the guard does not see
+                shortcuts[key] = executor.guess(self.name, options, arrays)
+        return None if written else [it for it in results if it is not None]
 
     def _fake(
         self, signature: str, integers: list[int], read: Tensors, written: Tensors = ()
