@@ -18,7 +18,7 @@ from .tensors import as_tensors
 class Cut(NamedTuple):
     """This rank's part of one axis."""
 
-    mesh_dims: list[int]
+    mesh_dims: tuple[int, ...]
     start: int
     size: int
     whole: int
@@ -36,7 +36,7 @@ def rotate_shards(
     for name in heads:
         _check_heads(name, arrays[name], q, call.layout, order)
     tokens = _cut(q, order[-3])
-    batch = Cut(*_cut(q, order[0])[:4], True) if len(order) == 4 else Cut([], 0, 1, 1)
+    batch = Cut(*_cut(q, order[0])[:4], True) if len(order) == 4 else Cut((), 0, 1, 1)
     if call.grid is not None and tokens.mesh_dims:
         raise ValueError("q is sharded by sequence, which a Grid cannot be; shard batch or heads")
 
@@ -89,7 +89,7 @@ def _cut(array: DTensor, axis: int) -> Cut:
         chunk = (size + mesh.size(dim) - 1) // mesh.size(dim)
         skipped = min(chunk * mesh.get_local_rank(dim), size)
         start, size = start + skipped, min(chunk, size - skipped)
-    return Cut(dims, start, size, array.shape[axis])
+    return Cut(tuple(dims), start, size, array.shape[axis])
 
 
 def _local(name: str, array: Tensor, q: DTensor, cuts: Mapping[int, Cut]) -> Tensor:
