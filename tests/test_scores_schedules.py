@@ -5,8 +5,11 @@ import platform
 import pytest
 import torch
 from scores_reference import SCALE, assert_gradients, assert_scores, random_terms
+from tvm import ir, tirx
+from tvm.target import Target
 
 import tvm_rope
+from tvm_rope.compiler.lowering import collect, lower_for_gpu
 from tvm_rope.ops import Ops
 from tvm_rope.runtime.cache import cached_kernel
 from tvm_rope.runtime.executor import Executor
@@ -55,3 +58,31 @@ def test_extreme_knobs(backend, pick, length):
 )
 def test_bfloat16_compiles_for_gpus_that_lack_it(spec):
     assert cached_kernel(spec, "cuda", "sm_75").code.startswith(b"\x7fELF")
+
+
+def statements_in_order(node):
+    if isinstance(node, tirx.AttrStmt):
+        return statements_in_order(node.body)
+    if isinstance(node, tirx.SeqStmt):
+        return [statement for part in node.seq for statement in statements_in_order(part)]
+    return [node]
+
+
+@pytest.mark.parametrize("array", [BFLOAT16, ArraySpec("float32", lanes=4)], ids=["2", "4"])
+def test_the_gradient_relies_on_no_barrier_in_a_loop_that_may_not_run(array):
+    spec, hardware = ScoresGradientSpec(array), hardware_of("cuda", "sm_90")
+    rule = rule_for(spec, hardware)
+    function = rule.lower(spec, hardware, rule.defaults(spec, hardware)[0])
+    module, _ = lower_for_gpu({"gradient": function}, {}, Target({"kind": "cuda", "arch": "sm_90"}))
+    being_read, stores = set(), 0
+    for statement in statements_in_order(module["gradient_kernel"].body):
+        if isinstance(statement, tirx.Evaluate):
+            assert statement.value.op.name == "tirx.tvm_storage_sync"
+            being_read.clear()
+        elif isinstance(statement, tirx.BufferStore) and statement.buffer.scope() == "shared":
+            assert not being_read
+            stores += 1
+        elif not isinstance(statement, tirx.For):
+            loads = collect(statement, ir.TensorLoad)
+            being_read |= {load.source for load in loads if load.source.scope() == "shared"}
+    assert stores == 4  # two sums per thread, for each side

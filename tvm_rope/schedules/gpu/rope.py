@@ -7,7 +7,6 @@ first, so that the dependent chain from position to angle hides behind them.
 import math
 from functools import partial
 
-import tvm_ffi
 from tvm import s_tir, tirx
 
 from ...spec import ITEMSIZE, ArraySpec, Knobs, Regimes
@@ -23,6 +22,7 @@ from ..rope_blocks import (
     unroll_below,
     vectorize_channels,
 )
+from .barriers import with_barrier
 
 _THREAD_AXES = ("threadIdx.z", "threadIdx.y", "threadIdx.x")
 _PREFILL_BYTES = 6_000_000
@@ -59,7 +59,8 @@ def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
     sch = s_tir.Schedule(define(spec, hardware.machine))
     _apply(sch, spec, hardware, knobs)
     function = scheduled_function(sch).with_attr({"own_barriers": True, "merge_branches": True})
-    return _with_barrier(function) if spec.normed or knobs["share_angles"] else function
+    # TVM would leave the barrier out wherever the writer's and the reader's index look the same.
+    return with_barrier(function, _READERS) if spec.normed or knobs["share_angles"] else function
 
 
 def _lanes(spec: RopeSpec, hardware: Hardware, knobs: Knobs, *arrays: ArraySpec | None) -> int:
@@ -193,21 +194,3 @@ def _spread(sch: s_tir.Schedule, name: str, depth: int, tile: list[int]) -> Loop
     for loop, axis in zip(loops[1:], _THREAD_AXES, strict=True):
         sch.bind(loop, axis)
     return loops[-1]
-
-
-def _with_barrier(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """TVM would leave it out wherever the writer's and the reader's index look the same."""
-
-    def reads(stage: tirx.Stmt) -> bool:
-        while isinstance(stage, tirx.For):
-            stage = stage.body
-        return isinstance(stage, s_tir.SBlockRealize) and stage.block.name_hint in _READERS
-
-    def insert(stages: tirx.SeqStmt) -> tirx.Stmt:
-        first = next((i for i, stage in enumerate(stages.seq) if reads(stage)), None)
-        if first is None:
-            return stages
-        barrier = tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
-        return tirx.SeqStmt([*stages.seq[:first], barrier, *stages.seq[first:]])
-
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.SeqStmt, insert)))

@@ -11,6 +11,7 @@ from ...spec.scores import ScoresGradientSpec
 from ...te.scores_gradient import Strips, define, passes
 from .. import Hardware
 from ..scores_blocks import give_to_threads, launch, own_loops, place, share_out, shared_itemsize
+from .barriers import with_barrier
 
 
 def defaults(spec: ScoresGradientSpec, hardware: Hardware) -> Regimes:
@@ -36,7 +37,10 @@ def lower(spec: ScoresGradientSpec, hardware: Hardware, knobs: Knobs) -> tirx.Pr
         _move_window(sch, side, strips, writes_content=spec.d_c2c and not number)
         if side != "plain":
             _sum_window(sch, side, strips)
-    return launch(sch, "strip", hardware, max(knobs["resident"] // strips.bands, 1))
+    function = launch(sch, "strip", hardware, max(knobs["resident"] // strips.bands, 1))
+    # The keys' parts reuse the queries' memory. TVM counts on a barrier in the loop over windows,
+    # but a group of slots that lies outside the matrix has no window.
+    return with_barrier(function, ["key_parts"]) if spec.d_c2p and spec.d_p2c else function
 
 
 def _strips(spec: ScoresGradientSpec, hardware: Hardware, knobs: Knobs) -> Strips:
