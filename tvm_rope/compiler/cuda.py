@@ -6,9 +6,11 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
+import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
+from tvm.tirx.script import builder as T
 
 from ..spec.kernel import Launch
 from .entry import Driver
@@ -32,6 +34,8 @@ def cuda_source(
     target = Target({"kind": "cuda", "arch": arch})
     module, launches = lower_for_gpu(functions, aliases, target)
     module = tvm_ffi.structural_map(module, (tirx.FloatImm, _as_bits))
+    if any("merge_branches" in function.attrs for function in functions.values()):
+        module = tvm_ffi.structural_map(module, (tirx.BufferStore, _in_one_instruction))
     # TVM would compile with fast-math, which flushes denormals and loosens division.
     before, os.environ[_SOURCE_ONLY] = os.environ.get(_SOURCE_ONLY, "0"), "1"
     try:
@@ -47,6 +51,22 @@ def _as_bits(number: tirx.FloatImm) -> Any:
     (bits,) = struct.unpack("<q", struct.pack("<d", number.value))
     exact = float(f"{number.value:.15f}") == number.value
     return number if exact else tirx.reinterpret("float64", tirx.const(bits, "int64"))
+
+
+def _in_one_instruction(store: tirx.BufferStore) -> tirx.Stmt:
+    """NVRTC breaks up vectors that are assigned in branches, which can treble a kernel's time."""
+    index, dtype = store.indices[0], tvm.DataType(str(store.value.ty))
+    count = dtype.bits * dtype.lanes // 32
+    dense = isinstance(index, tirx.Ramp) and getattr(index.stride, "value", None) == 1
+    if store.buffer.scope() != "global" or not dense or count not in (2, 4):
+        return store
+    words = tirx.Var("words", f"uint32x{count}")
+    write = T.ptx[f"st.global.v{count}.b32"](
+        tirx.address_of(store.buffer[index.base]),
+        *(tirx.Shuffle([words], [it]) for it in range(count)),
+    )
+    value = tirx.reinterpret(words.ty, store.value)
+    return tirx.SeqStmt([tirx.Bind(words, value), tirx.Evaluate(write)])
 
 
 def _compile(source: str, arch: str) -> bytes:
