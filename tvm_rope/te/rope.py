@@ -10,7 +10,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from ..spec.rope import HeadsSpec, RopeSpec
-from .builder import Buffer, Definition, Expr, Machine, store, when
+from .builder import Buffer, Definition, Expr, Machine, let, store, when
 from .numbers import narrow, widen
 from .rope_angles import define_angles
 from .rope_coordinates import Coordinates
@@ -37,8 +37,8 @@ def define(spec: RopeSpec, machine: Machine) -> tirx.PrimFunc:
         sine_of = 1 - member if spec.adjoint else member
         sine = tirx.Select(sine_of == 0, -angle(sin, sine_of), angle(sin, sine_of))
         result = own * angle(cos, member) + other * sine
-        if spec.rest:
-            result = tirx.Select(at.rotates(pair), result, own)
+        if spec.rest:  # named, or each head would read the angles again inside the choice
+            result = tirx.Select(at.rotates(pair), let(result), own)
         with when(heads.is_q_or_k(head)):
             store(rotated, [t, head, section, *inner], result)
 

@@ -26,6 +26,7 @@ from .barriers import with_barrier
 
 _THREAD_AXES = ("threadIdx.z", "threadIdx.y", "threadIdx.x")
 _PREFILL_BYTES = 6_000_000
+_BYTES_IN_FLIGHT = 32  # per thread; fewer leave the memory bus idle
 # In the order in which they run. All that is shared is written before `_READERS` begin.
 _WRITERS = ("norm_weight", "fetch", "slot", "angle", "norm_sum_rf")
 _READERS = ("norm_sum", "norm_scale", "rotate", "round", "quantise", "store")
@@ -42,6 +43,10 @@ def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
     # A second head shares a thread's way to its angles, but scatters accesses to partial lines.
     whole_lines = spec.style == "gptj" or spec.pairs * ITEMSIZE[spec.dtype] % 64 == 0
     heads = 2 + spec.head_count % 2 if whole_lines and not (share and spec.normed) else 1
+    # Narrow accesses need more heads, except where untouched channels lie between them.
+    if spec.rotary_dim + spec.rest == spec.section_dim and not spec.normed:
+        access_bytes = 2 * _width(spec, hardware, base) * ITEMSIZE[spec.dtype]
+        heads = max(heads, min(_BYTES_IN_FLIGHT // access_bytes, 4))
     return {0: decode, _PREFILL_BYTES: base | {"heads_per_thread": heads, "threads": 128}}
 
 
