@@ -38,7 +38,7 @@ HOSTILE = (-1, -(2**31), 2**31 - 1, 2**32 + 1, -(2**62), 2**62)
 class Case:
     """With `hostile`, index arrays hold values out of range, which the caller must let through."""
 
-    def __init__(self, backend, kernel_seed, call_seed, hostile=False):
+    def __init__(self, backend, kernel_seed, call_seed, hostile=False, widths=None):
         self.backend, self.hostile = backend, hostile
         self.fixed = random.Random(kernel_seed)
         self.free = np.random.default_rng([kernel_seed, call_seed])
@@ -52,7 +52,8 @@ class Case:
         )
         if self.source == "packed":
             self.layout = "thd"
-        self.head_dim, self.rotary_dim = pick(WIDTHS[:-5] if self.source == "grid" else WIDTHS)
+        drawn = pick(WIDTHS[:-5] if self.source == "grid" else WIDTHS)
+        self.head_dim, self.rotary_dim = widths or drawn
         self.batch = 1 if self.layout == "thd" else int(self.free.integers(1, 4))
         self.length = int(self.free.choice([1, 2, 5, 17, 33, 70]))
         if self.source == "grid":

@@ -13,6 +13,7 @@ from tvm_rope.schedules import hardware_of, rule_for
 
 KERNELS = {"llvm": 70, "vulkan": 24}
 LARGE_KERNELS = {"llvm": 10, "vulkan": 10}
+RAGGED_WIDTHS = [(80, 20), (100, 100), (96, 24), (72, 72), (24, 6)]
 
 
 @pytest.mark.parametrize("kernel_seed", range(max(KERNELS.values())))
@@ -38,10 +39,9 @@ def test_the_kernel_itself_withstands_hostile_indices(backend, kernel_seed, monk
         Case(backend, kernel_seed, call_seed, hostile=True).check()
 
 
-@pytest.mark.parametrize("kernel_seed", range(KERNELS["llvm"]))
-def test_the_schedules_for_large_calls_are_right_on_any_call(backend, kernel_seed, monkeypatch):
-    if kernel_seed >= LARGE_KERNELS.get(backend.target, 70):
-        pytest.skip("only GPUs run them all")
+@pytest.fixture
+def large_backend(backend, monkeypatch):
+    """Every call gets the schedule of the largest ones."""
 
     def kernels(spec, target, arch):
         if spec.operator != "rope":
@@ -51,5 +51,24 @@ def test_the_schedules_for_large_calls_are_right_on_any_call(backend, kernel_see
         return cached_kernel(spec, target, arch, {0: regimes[max(regimes)]})
 
     monkeypatch.setattr(backend, "ops", Ops(Executor(backend.target, kernels)))
+    return backend
+
+
+@pytest.mark.parametrize("kernel_seed", range(KERNELS["llvm"]))
+def test_the_schedules_for_large_calls_are_right_on_any_call(large_backend, kernel_seed):
+    if kernel_seed >= LARGE_KERNELS.get(large_backend.target, 70):
+        pytest.skip("only GPUs run them all")
     for call_seed in range(3):
-        Case(backend, kernel_seed, call_seed).check()
+        Case(large_backend, kernel_seed, call_seed).check()
+
+
+@pytest.mark.parametrize("kernel_seed", range(30))
+def test_the_schedules_for_large_calls_are_right_on_ragged_heads(large_backend, kernel_seed):
+    """Aligned heads whose runs of pairs are not: a GPU regroups their stores, or tiles tokens."""
+    if kernel_seed >= len(RAGGED_WIDTHS) and large_backend.target in LARGE_KERNELS:
+        pytest.skip("only GPUs run them all")
+    widths = RAGGED_WIDTHS[kernel_seed % len(RAGGED_WIDTHS)]
+    for call_seed in range(3):
+        case = Case(large_backend, kernel_seed, call_seed, widths=widths)
+        case.kinds |= {"norm": False, "cache": False, "memory": ("dense", "padded")[call_seed % 2]}
+        case.check()

@@ -17,7 +17,8 @@ from .rope_coordinates import Coordinates
 from .rope_positions import define_positions
 
 
-def define(spec: RopeSpec, machine: Machine) -> tirx.PrimFunc:
+def define(spec: RopeSpec, machine: Machine, regrouped: bool = False) -> tirx.PrimFunc:
+    """`regrouped` lines up each head in channel order, so that its store can be wider than a run."""
     kernel = Definition("rope", machine)
     at = Coordinates(spec, kernel)
     cos, sin = define_angles(at, define_positions(at))
@@ -43,7 +44,7 @@ def define(spec: RopeSpec, machine: Machine) -> tirx.PrimFunc:
             store(rotated, [t, head, section, *inner], result)
 
     kernel.stage("rotate", heads.shape, rotate)
-    heads.store(loaded, rotated)
+    heads.store(loaded, rotated, regrouped)
     return kernel.finish()
 
 
@@ -127,7 +128,7 @@ class _Heads:
 
         return value
 
-    def store(self, loaded: Buffer, rotated: Buffer) -> None:
+    def store(self, loaded: Buffer, rotated: Buffer, regrouped: bool) -> None:
         at, spec, kernel = self.at, self.spec, self.kernel
         rounded = kernel.scratch("rounded", self.shape, spec.dtype)
         results = {
@@ -144,6 +145,9 @@ class _Heads:
                 store(rounded, here, value)
 
         kernel.stage("round", self.shape, round_once)
+        if regrouped:
+            self._store_whole_heads(rounded, results)
+            return
         write_cache = self._cache(loaded, rotated, rounded) if spec.slots else None
 
         def write(t: Expr, head: Expr, section: Expr, *inner: Expr) -> None:
@@ -155,6 +159,23 @@ class _Heads:
                     write_cache(group, own, channel, here)
 
         kernel.stage("store", self.shape, write)
+
+    def _store_whole_heads(self, rounded: Buffer, results: dict[HeadsSpec, Buffer]) -> None:
+        at, spec, kernel = self.at, self.spec, self.kernel
+        shape = [at.tokens, spec.head_count, spec.head_dim]
+        lined_up = kernel.scratch("lined_up", shape, spec.dtype)
+
+        def line_up(t: Expr, head: Expr, section: Expr, *inner: Expr) -> None:
+            T.writes(lined_up[t, head, 0 : spec.head_dim])
+            channel = at.channel(section, *at.order(*inner))
+            store(lined_up, [t, head, channel], rounded[(t, head, section, *inner)])
+
+        def write(t: Expr, head: Expr, channel: Expr) -> None:
+            for group, own in self._groups(head):
+                store(results[group], [*at.token(t), own, channel], lined_up[t, head, channel])
+
+        kernel.stage("store", self.shape, line_up)
+        kernel.stage("write", shape, write)
 
     def _cache(self, loaded: Buffer, rotated: Buffer, rounded: Buffer) -> Callable[..., None]:
         """Declares the slot and quantise stages, and returns the write into the KV cache."""

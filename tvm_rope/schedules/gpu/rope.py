@@ -37,17 +37,37 @@ def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
     # A table row is cheaper to reread from cache than to share; a computed angle is not.
     share = int(spec.angles[0].kind in ("radians", "frequencies") or bool(spec.positions.axes))
     base = {"vector_bytes": 16, "heads_per_thread": 1, "share_angles": share, "position_first": 0}
+    prefill = _prefill(spec, hardware, base)
+    base = dict.fromkeys(prefill, 1) | base
     # Small calls are fastest when no block spans tokens.
     sized = [base | {"threads": threads} for threads in (64, 32, 128, 256)]
     decode = next((knobs for knobs in sized if _tile(spec, hardware, knobs)[0] == 1), sized[0])
+    return {0: decode, _PREFILL_BYTES: prefill}
+
+
+def _prefill(spec: RopeSpec, hardware: Hardware, base: Knobs) -> Knobs:
+    """Only the heads that gain from `store_bytes` or `tokens` have that knob."""
+    itemsize = ITEMSIZE[spec.dtype]
+    gaps = spec.rotary_dim + spec.rest < spec.section_dim
     # A second head shares a thread's way to its angles, but scatters accesses to partial lines.
-    whole_lines = spec.style == "gptj" or spec.pairs * ITEMSIZE[spec.dtype] % 64 == 0
-    heads = 2 + spec.head_count % 2 if whole_lines and not (share and spec.normed) else 1
-    # Narrow accesses need more heads, except where untouched channels lie between them.
-    if spec.rotary_dim + spec.rest == spec.section_dim and not spec.normed:
-        access_bytes = 2 * _width(spec, hardware, base) * ITEMSIZE[spec.dtype]
-        heads = max(heads, min(_BYTES_IN_FLIGHT // access_bytes, 4))
-    return {0: decode, _PREFILL_BYTES: base | {"heads_per_thread": heads, "threads": 128}}
+    whole_lines = spec.pairs * itemsize % 64 == 0 or (spec.style == "gptj" and not gaps)
+    if gaps and not whole_lines:
+        return base | {"threads": 256}
+    busy = base["share_angles"] and spec.normed
+    heads = 2 + spec.head_count % 2 if whole_lines and not busy else 1
+    if gaps or spec.normed:
+        return base | {"heads_per_thread": heads, "threads": 128}
+
+    access_bytes = 2 * _width(spec, hardware, base) * itemsize
+    heads = max(heads, min(_BYTES_IN_FLIGHT // access_bytes, 4))
+    knobs = base | {"heads_per_thread": heads, "threads": 128}
+    vector = access_bytes // 2 if spec.style == "neox" else access_bytes
+    store_bytes = math.gcd(16, *(array.lanes * itemsize for array in _data(spec) if array))
+    fits = hardware.target == "cuda" and spec.head_dim <= 512 and not (spec.slots or spec.rest % 2)
+    if fits and store_bytes > vector and (vector <= 4 or spec.rest):
+        return knobs | {"store_bytes": store_bytes}
+    # In `bhsd`, a head's neighbours in its lines are the same head of other tokens.
+    return knobs | {"tokens": 4} if spec.batched and spec.head_dim * itemsize % 64 else knobs
 
 
 def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
@@ -61,11 +81,18 @@ def choices(spec: RopeSpec, hardware: Hardware) -> dict[str, list[int]]:
 
 
 def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
-    sch = s_tir.Schedule(define(spec, hardware.machine))
+    sch = s_tir.Schedule(define(spec, hardware.machine, _regroups(knobs)))
     _apply(sch, spec, hardware, knobs)
     function = scheduled_function(sch).with_attr({"own_barriers": True, "merge_branches": True})
     # TVM would leave the barrier out wherever the writer's and the reader's index look the same.
-    return with_barrier(function, _READERS) if spec.normed or knobs["share_angles"] else function
+    if spec.normed or knobs["share_angles"]:
+        function = with_barrier(function, _READERS)
+    return with_barrier(function, ["write"])
+
+
+def _regroups(knobs: Knobs) -> bool:
+    """Whether results pass through shared memory, to leave it `store_bytes` at a time."""
+    return knobs.get("store_bytes", 1) > 1
 
 
 def _lanes(spec: RopeSpec, hardware: Hardware, knobs: Knobs, *arrays: ArraySpec | None) -> int:
@@ -109,6 +136,9 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
     token_tile, token = sch.split(token, [None, tile[0]])
     head_tile, head, _ = sch.split(head, [None, tile[1], per_thread])
     sch.reorder(token_tile, head_tile, token, head)
+    if _regroups(knobs):
+        sch.reverse_compute_at(sch.get_sblock("write"), head, preserve_unit_loops=True)
+        sch.set_scope(sch.get_sblock("store"), 0, "shared")
     sch.bind(sch.fuse(token_tile, head_tile), "blockIdx.x")
     for loop, axis in zip((token, head), _THREAD_AXES, strict=False):
         sch.bind(loop, axis)
@@ -140,6 +170,13 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
         elif name in {"store", *_BY_CHUNK} - shared - set(feeders):
             bind_chunks(name, chunk_loop(name))
 
+    if _regroups(knobs):
+        channel = sch.get_loops(sch.get_sblock("write"))[-1]
+        lanes = knobs["store_bytes"] // ITEMSIZE[spec.dtype]
+        _, chunk, lane = sch.split(channel, [None, tile[2], lanes])
+        bind_chunks("write", chunk)
+        sch.vectorize(lane)
+        unroll_below(sch, "write", depth)
     for name in ("load", "store"):
         vectorize_channels(sch, spec, name, lanes_of(*_data(spec)))
     if not feeders and not spec.positions.axes:
@@ -180,7 +217,8 @@ def _tile(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> list[int]:
         size = math.prod(tile)
         idle = -size % hardware.warp_size / size
         # The heads of one token share its row of the table.
-        return 4 * idle + abs(math.log2(size / wanted)) / 2 + math.log2(tile[0]) / 4
+        spread = abs(math.log2(tile[0] / knobs.get("tokens", 1)))
+        return 4 * idle + abs(math.log2(size / wanted)) / 2 + spread / 4
 
     angle_bytes = 4 * spec.sections * spec.pairs * max(ITEMSIZE[spec.dtype], 4)
     tokens = min(64, max(hardware.shared_bytes // 2 // angle_bytes, 1))
