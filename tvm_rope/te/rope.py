@@ -18,7 +18,7 @@ from .rope_positions import define_positions
 
 
 def define(spec: RopeSpec, machine: Machine, regrouped: bool = False) -> tirx.PrimFunc:
-    """`regrouped` lines up each head in channel order, so that its store can be wider than a run."""
+    """`regrouped` lines each head up in channel order, so that stores can be wider than a run."""
     kernel = Definition("rope", machine)
     at = Coordinates(spec, kernel)
     cos, sin = define_angles(at, define_positions(at))
