@@ -83,7 +83,8 @@ class _Heads:
                 store(loaded, [t, head, section, *inner], tirx.const(0, str(loaded.dtype)))
             for group, own, channel in self._members(head, section, *inner):
                 value = self.sources[group][(*self._token(t), own, channel)]
-                store(loaded, [t, head, section, *inner], value)
+                with when(bool(group.cache) or self._changes(*inner)):
+                    store(loaded, [t, head, section, *inner], value)
 
         self.kernel.stage("load", self.shape, load)
         return loaded
@@ -154,7 +155,8 @@ class _Heads:
             here = (t, head, section, *inner)
             for group, own, channel in self._members(head, section, *inner):
                 if group.result:
-                    store(results[group], [*self._token(t), own, channel], rounded[here])
+                    with when(self._changes(*inner)):
+                        store(results[group], [*self._token(t), own, channel], rounded[here])
                 if write_cache and group.cache:
                     write_cache(group, own, channel, here)
 
@@ -234,6 +236,13 @@ class _Heads:
 
         kernel.stage("quantise", self.shape, quantise)
         return quantised
+
+    def _changes(self, *inner: Expr) -> Expr:
+        """In place and without a norm, unrotated channels travel to the cache alone."""
+        spec = self.spec
+        return (
+            self.at.rotates(self.at.order(*inner)[1]) if spec.inplace and not spec.normed else True
+        )
 
     def _array_shape(self, group: HeadsSpec) -> list[Expr]:
         return [*self.at.token_shape, group.count, self.spec.head_dim]
