@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 import tvm_rope
-from tvm_rope import Frequencies, Table, compat
+from tvm_rope import Frequencies, KVCache, RMSNorm, Table, compat
 from tvm_rope.reference import assert_rounded
 from tvm_rope.reference.rope import rope as exact_rope
 
@@ -56,10 +56,11 @@ FAMILIES = {
     "SmolLM2-360M": Family(15, 5, 64, 64),
     "StableLM-3B": Family(32, 32, 80, 20),
 }
-INTERFACES = ("in place", "eager", "autograd", "compiled", "compat", "bundle", "NumPy")
+INTERFACES = ("in place", "eager", "autograd", "compiled", "compat", "bundle", "fused", "NumPy")
 MEMORY = ("thd", "QKV views", "bshd", "bhsd", "bhsd views")
 MAX_TOKENS, MAX_BYTES = 131072, {"cuda": 1 << 30, "cpu": 1 << 27}
 LARGE_BYTES = {"cuda": 1 << 28, "cpu": 1 << 23}
+EPS = 1e-6
 _KEEP_FREED_MEMORY = {-1: 2**31 - 1, -4: 0}  # M_TRIM_THRESHOLD and M_MMAP_MAX
 
 
@@ -157,6 +158,53 @@ def bundled(family: Family, memory: str, like: dict[str, Any], options: dict[str
         return tvm_rope.load(folder)
 
 
+def fused_row(name: str, normed: bool, tokens: int, like: dict[str, Any]) -> report.Row:
+    """In place on QKV views, with k and v stored at scattered slots of a paged cache."""
+    family, device = FAMILIES[name], like["device"]
+    counts, size = (family.q_heads, family.k_heads, family.k_heads), family.head_dim
+    q, k, v = torch.empty(tokens, sum(counts), size, **like).uniform_(-2, 2).split(counts, 1)
+    caches = [torch.zeros(tokens // 16 + 1, 16, *k.shape[1:], **like) for _ in "kv"]
+    ids, slots = torch.arange(tokens, device=device), torch.randperm(tokens, device=device)
+    table = Frequencies(family.rotary_dim).table(tokens, like=ids)
+    cos_sin, weight = torch.cat((table.cos, table.sin), 1), torch.ones(size, **like)
+    angles, options = (
+        Table.packed(cos_sin),
+        {"style": family.style, "nope_first": family.nope_first},
+    )
+    extras = {
+        "norm": RMSNorm(weight, weight, EPS) if normed else None,
+        "kv_cache": KVCache(*caches, v, slots),
+    }
+
+    def formula(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> Any:
+        if normed:
+            q, k = (torch.nn.functional.rms_norm(x, (size,), weight, EPS) for x in (q, k))
+        cos, sin = cos_sin[ids, None].chunk(2, -1)
+        q, k = (turn(x, cos, sin, family.style, family.rotated.start) for x in (q, k))
+        k_cache.flatten(0, 1)[slots], v_cache.flatten(0, 1)[slots] = k, v
+        return q, k
+
+    exact = exact_rope(
+        k[-1:], angles, ids[-1:], weight=weight if normed else None, eps=EPS, **options
+    )
+    calls = {
+        "tvm_rope": partial(tvm_rope.rope, q, k, angles, ids, inplace=True, **extras, **options),
+        "torch.compile": partial(specialised(formula), q, k, v, *caches),
+    }
+    assert_near("torch.compile", calls["torch.compile"]()[1][-1:], exact)
+    caches[0].zero_()
+    calls["tvm_rope"]()
+    assert_rounded(caches[0].flatten(0, 1)[slots[-1:]], exact)
+
+    # q and k change; k and v are read whole, and written whole to the cache.
+    changed = line_bytes(range(size) if normed else family.rotated, size, q.itemsize)
+    moved = tokens * (changed * (2 * counts[0] + counts[1]) + 4 * counts[1] * size * q.itemsize)
+    calls["Limit"] = memory_limit(moved + cos_sin.nbytes, device)
+    label = f"{name}, QKV views, {tokens:,} tokens, {str(like['dtype'])[6:]}"
+    interface = "norm and cache" if normed else "cache"
+    return ranked(label, interface, timing.wall_times(calls, device), moved, device)
+
+
 def scores_row(draw: random.Random, dtype: str, device: str) -> report.Row:
     shape = f"{draw.choice([6, 12, 16, 24]) * draw.choice([1, 2, 3])}x{draw.randint(8, 1100)}"
     case = scores.Case(shape, dtype, device)
@@ -197,7 +245,11 @@ def random_rows(count: int, seed: int, device: str) -> Iterator[report.Row]:
         tokens = (
             round(most ** draw.random()) if draw.random() < 0.5 else draw.randint(most // 4, most)
         )
-        yield rope_row(name, interface, draw.choice(MEMORY[: 2 if flat else None]), tokens, like)
+        if interface == "fused":
+            yield fused_row(name, draw.random() < 0.5, tokens, like)
+        else:
+            memory = draw.choice(MEMORY[: 2 if flat else None])
+            yield rope_row(name, interface, memory, tokens, like)
 
 
 def growth_rows(device: str) -> Iterator[report.Row]:
