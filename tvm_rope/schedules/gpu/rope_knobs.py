@@ -4,7 +4,7 @@ import math
 
 from ...spec import ITEMSIZE, Knobs, Regimes
 from ...spec.rope import RopeSpec
-from .. import Hardware
+from .. import Hardware, largest_divisor
 from .rope_tiles import block_tile, chunk_width, data_arrays, shareable_heads
 
 _PREFILL_BYTES = 6_000_000
@@ -33,6 +33,10 @@ def _prefill(spec: RopeSpec, hardware: Hardware, base: Knobs) -> Knobs:
         return {"threads": 256}
     busy = base["share_angles"] and spec.normed
     heads = 2 + spec.head_count % 2 if whole_lines and not busy else 1
+    if spec.slots:  # a thread with heads of both q and k takes up to three times as long
+        heads = largest_divisor(math.gcd(spec.heads[0].count, spec.head_count), heads)
+    if spec.slots and spec.normed:
+        return {"heads_per_thread": heads, "threads": 64}
     if gaps or spec.normed:
         return {"heads_per_thread": heads, "threads": 128}
 
