@@ -216,6 +216,18 @@ def scores_row(draw: random.Random, dtype: str, device: str) -> report.Row:
     return ranked(f"Scores, {shape}, {dtype}", "eager", times, 0, device)
 
 
+def partial_rows(device: str) -> Iterator[report.Row]:
+    """The hardest calls, which a draw may miss: large, and in place on part of each head."""
+    like = {"dtype": torch.bfloat16, "device": device}
+    for name, family in FAMILIES.items():
+        if family.rotary_dim < family.head_dim:
+            token_bytes = 2 * sum(family[:2]) * line_bytes(family.rotated, family.head_dim, 2)
+            tokens = LARGE_BYTES[device] // token_bytes + 1
+            for memory in ("thd", "bhsd"):
+                row = rope_row(name, "in place", memory, tokens, like)
+                yield row | {"Interface": f"in place, {family.rotary_dim} of {family.head_dim}"}
+
+
 def ranked(
     label: str, interface: str, times: dict[str, float], moved: int, device: str
 ) -> report.Row:
@@ -291,9 +303,10 @@ def growth_rows(device: str) -> Iterator[report.Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--cases", type=int, default=40)
+    parser.add_argument("--cases", type=int, default=48)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--growth", action="store_true", help="time ten times the work instead")
+    parser.add_argument("--partial", action="store_true", help="time partial rotary instead")
     arguments = parser.parse_args()
     device = arguments.device
     # Whether malloc returns memory to the system is a matter of luck that outweighs any kernel.
@@ -301,6 +314,9 @@ def main() -> None:
         ctypes.CDLL(None).mallopt(option, value)
     if arguments.growth:
         report.publish(f"growth_{device}", growth_rows(device), device)
+        return
+    if arguments.partial:
+        report.publish(f"sweep_partial_{device}", partial_rows(device), device)
         return
     rows = random_rows(arguments.cases, arguments.seed, device)
     rows = report.publish(f"sweep_all_{device}", rows, device)
