@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pytest
 import torch
 
 from tvm_rope import Frequencies, KVCache, RMSNorm
@@ -33,6 +34,23 @@ def test_a_decode_step_agrees_with_pytorchs_own_norm(backend):
     used = slots >= 0
     wanted_caches[slots[used] // 4, :, slots[used] % 4] = torch.stack((k, v), 1)[used]
     assert torch.equal(caches, wanted_caches)
+
+
+@pytest.mark.parametrize(
+    ("width", "options"), [(64, {}), (20, {}), (64, {"style": "gptj", "nope_first": True})]
+)
+def test_unrotated_channels_reach_the_cache_of_an_in_place_call(backend, width, options):
+    q, k, v = backend.randn(5, 8, 128, dtype=torch.float16).split((4, 2, 2), 1)
+    caches, frequencies = (
+        backend.randn(2, 5, 2, 128, dtype=torch.float16, seed=1),
+        Frequencies(width),
+    )
+    wanted = [exact(x, frequencies, 3, **options) for x in (q, k)]
+    cache = KVCache(*caches, v, backend.tensor(range(5)))
+    backend.ops.rope(q, k, frequencies, 3, inplace=True, kv_cache=cache, **options)
+    for result, expected in zip((q, k), wanted, strict=True):
+        assert_rounded(result, expected)
+    assert torch.equal(caches, torch.stack((k, v)))
 
 
 def test_the_norm_does_not_overflow_in_float16(backend):

@@ -15,6 +15,8 @@ from ..te.builder import substitute
 _PIPELINE, _finish_host, _finish_device = tirx.get_tir_pipeline("s_tir")
 _SKIPPED = [
     "tirx.MakePackedAPI",
+    # It hoists a condition out of one arm of an if-else, over the other arm too.
+    "s_tir.InsertHoistIfThenElse",
     # The definitions convert these types themselves where the machine cannot.
     "tirx.BF16ComputeLegalize",
     "tirx.BF16StorageLegalize",
