@@ -18,9 +18,7 @@ def block_names(spec: RopeSpec) -> set[str]:
     if spec.normed:
         names |= {"norm_sum", "norm_sum_rf", "norm_scale", "norm_weight"}
     if spec.slots:
-        names.add("slot")
-    if any(heads.cache and heads.cache.dtype != spec.dtype for heads in spec.heads):
-        names.add("quantise")
+        names |= {"slot", "encode"}
     return names
 
 

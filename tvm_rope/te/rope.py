@@ -38,9 +38,9 @@ def define(spec: RopeSpec, machine: Machine, regrouped: bool = False) -> tirx.Pr
         sine_of = 1 - member if spec.adjoint else member
         sine = tirx.Select(sine_of == 0, -angle(sin, sine_of), angle(sin, sine_of))
         result = own * angle(cos, member) + other * sine
-        if spec.rest:  # named, or each head would read the angles again inside the choice
+        if heads.writes_rest:  # named, or each head would read the angles again inside the choice
             result = tirx.Select(at.rotates(pair), let(result), own)
-        with when(heads.is_q_or_k(head)):
+        with when(heads.is_q_or_k(head)), when(heads.changes(*inner)):
             store(rotated, [t, head, section, *inner], result)
 
     kernel.stage("rotate", heads.shape, rotate)
@@ -55,6 +55,8 @@ class _Heads:
         self.at, self.spec, self.kernel = at, at.spec, at.kernel
         spec = self.spec
         self.shape = [at.tokens, spec.head_count, spec.sections, *at.order(2, spec.pairs)]
+        # In place and without a norm, unrotated channels travel to the cache alone.
+        self.writes_rest = bool(spec.rest) and (spec.normed or not spec.inplace)
         self.sources = {
             group: self.kernel.array(group.name, group.source, self._array_shape(group))
             for group in spec.heads
@@ -75,6 +77,10 @@ class _Heads:
         spec = self.spec
         return head < spec.head_count - spec.heads[-1].count if spec.slots else True
 
+    def changes(self, *inner: Expr) -> Expr:
+        """Whether q and k get a result at this member of a pair."""
+        return self.writes_rest or self.at.rotates(self.at.order(*inner)[1])
+
     def load(self) -> Buffer:
         loaded = self.kernel.scratch("loaded", self.shape, self.spec.dtype)
 
@@ -83,7 +89,7 @@ class _Heads:
                 store(loaded, [t, head, section, *inner], tirx.const(0, str(loaded.dtype)))
             for group, own, channel in self._members(head, section, *inner):
                 value = self.sources[group][(*self._token(t), own, channel)]
-                with when(bool(group.cache) or self._changes(*inner)):
+                with when(bool(group.cache) or self.changes(*inner)):
                     store(loaded, [t, head, section, *inner], value)
 
         self.kernel.stage("load", self.shape, load)
@@ -140,9 +146,9 @@ class _Heads:
 
         def round_once(*here: Expr) -> None:
             value = narrow(rotated[here], spec.dtype, kernel.machine)
-            if spec.rest and not spec.normed:  # bit for bit, NaN payloads too
+            if self.writes_rest and not spec.normed:  # bit for bit, NaN payloads too
                 value = tirx.Select(at.rotates(at.order(*here[3:])[1]), value, loaded[here])
-            with when(self.is_q_or_k(here[1])):
+            with when(self.is_q_or_k(here[1])), when(self.changes(*here[3:])):
                 store(rounded, here, value)
 
         kernel.stage("round", self.shape, round_once)
@@ -155,7 +161,7 @@ class _Heads:
             here = (t, head, section, *inner)
             for group, own, channel in self._members(head, section, *inner):
                 if group.result:
-                    with when(self._changes(*inner)):
+                    with when(self.changes(*inner)):
                         store(results[group], [*self._token(t), own, channel], rounded[here])
                 if write_cache and group.cache:
                     write_cache(group, own, channel, here)
@@ -180,13 +186,13 @@ class _Heads:
         kernel.stage("write", shape, write)
 
     def _cache(self, loaded: Buffer, rotated: Buffer, rounded: Buffer) -> Callable[..., None]:
-        """Declares the slot and quantise stages, and returns the write into the KV cache."""
+        """Declares the slot and encode stages, and returns the write into the KV cache."""
         at, spec, kernel = self.at, self.spec, self.kernel
         assert spec.slots
         slots = kernel.array("slots", spec.slots, at.token_shape)
         pages, page_size = kernel.scalar("pages"), kernel.scalar("page_size")
         page, entry = (
-            kernel.scratch(name, [at.tokens], kernel.machine.index) for name in ("page", "entry")
+            kernel.scratch(name, self.shape[:2], kernel.machine.index) for name in ("page", "entry")
         )
         caches = {
             group: kernel.array(
@@ -195,54 +201,56 @@ class _Heads:
             for group in spec.heads
             if group.cache
         }
+        uncached = sum(group.count for group in spec.heads if not group.cache)
 
-        def find_slot(t: Expr) -> None:
+        def find_slot(t: Expr, head: Expr) -> None:
             slot = slots[tuple(at.token(t))].astype("int64")
-            inside = tirx.all(slot >= 0, slot < (pages * page_size).astype("int64"))
-            number = kernel.index(tirx.truncdiv(slot.astype("uint32"), page_size.astype("uint32")))
-            store(page, [t], tirx.Select(inside, number, kernel.index(-1)))
-            store(entry, [t], kernel.index(slot) - number * page_size)
+            with when(head >= uncached):  # most heads are q's, and need no division
+                inside = tirx.all(slot >= 0, slot < (pages * page_size).astype("int64"))
+                short, size = slot.astype("uint32"), page_size.astype("uint32")
+                number = let(tirx.truncdiv(short, size))
+                store(page, [t, head], tirx.Select(inside, kernel.index(number), kernel.index(-1)))
+                store(entry, [t, head], kernel.index(short - number * size))
 
-        kernel.stage("slot", [at.tokens], find_slot)
-        cache_type = next(group.cache.dtype for group in spec.heads if group.cache)
-        values = {"k": rounded, "v": loaded}
-        if cache_type != spec.dtype:
-            values = dict.fromkeys("kv", self._quantise(loaded, rotated, cache_type))
+        kernel.stage("slot", self.shape[:2], find_slot)
+        encoded = self._encode(loaded, rotated, rounded)
 
         def write(group: HeadsSpec, own: Expr, channel: Expr, here: tuple[Expr, ...]) -> None:
-            t = here[0]
-            with when(page[t] >= 0):
-                store(caches[group], [page[t], entry[t], own, channel], values[group.name][here])
+            place = [page[here[:2]], entry[here[:2]], own, channel]
+            with when(place[0] >= 0):
+                store(caches[group], place, encoded[here])
 
         return write
 
-    def _quantise(self, loaded: Buffer, rotated: Buffer, dtype: str) -> Buffer:
-        kernel, compute = self.kernel, self.at.compute
-        quantised = kernel.scratch("quantised", self.shape, dtype)
+    def _encode(self, loaded: Buffer, rotated: Buffer, rounded: Buffer) -> Buffer:
+        """k and v as the cache holds them."""
+        spec, kernel, compute = self.spec, self.kernel, self.at.compute
+        dtype = next(group.cache.dtype for group in spec.heads if group.cache)
+        encoded, quantised = kernel.scratch("encoded", self.shape, dtype), dtype != spec.dtype
         scales = {
             group: kernel.array(f"{group.name}_scale", group.cache_scale, [1])[0].astype(compute)
             if group.cache_scale
             else kernel.scalar(f"{group.name}_scale", compute)
-            for group in self.spec.heads
-            if group.cache
+            for group in spec.heads
+            if group.cache and quantised
         }
 
-        def quantise(*here: Expr) -> None:
+        def encode(*here: Expr) -> None:
             for group, _ in self._groups(here[1]):
-                if group.cache:
-                    value = rotated[here] if group.result else self.widen(loaded[here])
+                if not group.cache:
+                    continue
+                value = self.widen(loaded[here]) if quantised else loaded[here]
+                if group.result:
+                    new = rotated[here] if quantised else rounded[here]
+                    changes = self.changes(*here[3:])
+                    value = new if changes is True else tirx.Select(changes, new, value)
+                if quantised:
                     value = value * (tirx.const(1, compute) / scales[group])
-                    store(quantised, here, narrow(value, dtype, kernel.machine))
+                    value = narrow(value, dtype, kernel.machine)
+                store(encoded, here, value)
 
-        kernel.stage("quantise", self.shape, quantise)
-        return quantised
-
-    def _changes(self, *inner: Expr) -> Expr:
-        """In place and without a norm, unrotated channels travel to the cache alone."""
-        spec = self.spec
-        return (
-            self.at.rotates(self.at.order(*inner)[1]) if spec.inplace and not spec.normed else True
-        )
+        kernel.stage("encode", self.shape, encode)
+        return encoded
 
     def _array_shape(self, group: HeadsSpec) -> list[Expr]:
         return [*self.at.token_shape, group.count, self.spec.head_dim]

@@ -72,7 +72,7 @@ def _apply(sch: s_tir.Schedule, spec: RopeSpec, hardware: Hardware, knobs: Knobs
         sch.rfactor(lane[1] if spec.style == "neox" else sch.fuse(*lane), factor_axis=2)
 
     # The norm needs a whole head before the first of its chunks can turn.
-    per_chunk = ("quantise", "round", "rotate", "norm_weight", *(() if spec.normed else ["load"]))
+    per_chunk = ("encode", "round", "rotate", "norm_weight", *(() if spec.normed else ["load"]))
     per_head = ("norm_scale", "norm_sum", "norm_sum_rf", "load") if spec.normed else ()
     per_tile = ("angle", "fetch", "position", "slot", "locate")
     for loop, group in ((chunk, per_chunk), (token, per_head), (tile, per_tile)):

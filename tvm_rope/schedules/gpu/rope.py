@@ -29,8 +29,8 @@ __all__ = ["choices", "defaults", "lower"]
 _THREAD_AXES = ("threadIdx.z", "threadIdx.y", "threadIdx.x")
 # In the order in which they run. All that is shared is written before `_READERS` begin.
 _WRITERS = ("norm_weight", "fetch", "slot", "angle", "norm_sum_rf")
-_READERS = ("norm_sum", "norm_scale", "rotate", "round", "quantise", "store")
-_BY_CHUNK = {"load", "norm_weight", "fetch", "angle", "rotate", "round", "quantise"}
+_READERS = ("norm_sum", "norm_scale", "rotate", "round", "encode", "store")
+_BY_CHUNK = {"load", "norm_weight", "fetch", "angle", "rotate", "round", "encode"}
 
 
 def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:

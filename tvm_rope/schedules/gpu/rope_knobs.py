@@ -31,21 +31,22 @@ def _prefill(spec: RopeSpec, hardware: Hardware, base: Knobs) -> Knobs:
     whole_lines = spec.pairs * itemsize % 64 == 0 or (spec.style == "gptj" and not gaps)
     if gaps and not whole_lines:
         return {"threads": 256}
-    busy = base["share_angles"] and spec.normed
-    heads = 2 + spec.head_count % 2 if whole_lines and not busy else 1
-    if spec.slots:  # a thread with heads of both q and k takes up to three times as long
-        heads = largest_divisor(math.gcd(spec.heads[0].count, spec.head_count), heads)
-    if spec.slots and spec.normed:
-        return {"heads_per_thread": heads, "threads": 64}
-    if gaps or spec.normed:
+    heads = 2 + spec.head_count % 2 if whole_lines or spec.slots or spec.normed else 1
+    if gaps:
         return {"heads_per_thread": heads, "threads": 128}
 
     access_bytes = 2 * chunk_width(spec, hardware, base) * itemsize
     heads = max(heads, min(_BYTES_IN_FLIGHT // access_bytes, 4))
     knobs = {"heads_per_thread": heads, "threads": 128}
+    if spec.slots:  # a thread with heads of both q and k can take three times as long
+        heads = largest_divisor(math.gcd(spec.heads[0].count, spec.head_count), heads)
+        return {"heads_per_thread": heads, "threads": 64 if access_bytes >= 16 else 128}
+    if spec.normed:
+        return knobs
+
     vector = access_bytes // 2 if spec.style == "neox" else access_bytes
     store_bytes = math.gcd(16, *(array.lanes * itemsize for array in data_arrays(spec) if array))
-    fits = hardware.target == "cuda" and spec.head_dim <= 512 and not (spec.slots or spec.rest % 2)
+    fits = hardware.target == "cuda" and spec.head_dim <= 512 and not spec.rest % 2
     if fits and store_bytes > vector and (vector <= 4 or spec.rest):
         return knobs | {"store_bytes": store_bytes}
     # In `bhsd`, a head's neighbours in its lines are the same head of other tokens.
