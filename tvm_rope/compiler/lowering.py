@@ -63,8 +63,9 @@ def lower_for_gpu(
             if kernel.attrs.get("calling_conv") == _DEVICE_KERNEL:
                 # TVM marks every kernel's pointers as unaliased, whatever the definition says.
                 kernel = kernel.with_attr("tirx.noalias", noalias)
-                merge = "merge_branches" in function.attrs
-                kernels[symbol.name_hint] = _merge_branches(kernel) if merge else kernel
+                if "merge_branches" in function.attrs:
+                    kernel = _merge_branches(_settle_minimums(kernel))
+                kernels[symbol.name_hint] = kernel
         launches.append(_launches(module[name], kernels))
     return tvm.IRModule(kernels), launches
 
@@ -108,6 +109,23 @@ def _fixed_scratch(function: tirx.PrimFunc) -> tirx.PrimFunc:
                 shape, old.dtype, old.name, scope=old.scope(), layout=None
             )
     return function.with_body(substitute(function.body, fixed))
+
+
+def _settle_minimums(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Scratch that both arms of a branch use starts at `min(a, a + max(b, 0))`.
+
+    TVM leaves that in every index, and an array with computed indices cannot stay in registers.
+    """
+    bound = tvm.sym.Analyzer().const_int_bound
+
+    def settled(least: tirx.Min) -> Any:
+        for start, other in ((least.a, least.b), (least.b, least.a)):
+            is_shift = isinstance(other, tirx.Add) and tvm_ffi.structural_equal(other.a, start)
+            if is_shift and isinstance(other.b, tirx.Max) and bound(other.b).min_value >= 0:
+                return start
+        return least
+
+    return kernel.with_body(tvm_ffi.structural_map(kernel.body, (tirx.Min, settled)))
 
 
 def _merge_branches(kernel: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -31,7 +31,7 @@ def chunk_width(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> int:
 
 
 def shareable_heads(spec: RopeSpec, hardware: Hardware) -> int:
-    """Only NVIDIA's compiler keeps a thread in registers that has heads of both q and k."""
+    """A thread with heads of both q and k is known to pay on NVIDIA's GPUs alone."""
     counts = [heads.count for heads in spec.heads]
     return sum(counts) if hardware.target == "cuda" else math.gcd(*counts)
 
