@@ -26,24 +26,24 @@ def defaults(spec: RopeSpec, hardware: Hardware) -> Regimes:
 
 def _prefill(spec: RopeSpec, hardware: Hardware, base: Knobs) -> Knobs:
     itemsize = ITEMSIZE[spec.dtype]
+    access_bytes = 2 * chunk_width(spec, hardware, base) * itemsize
+    least_heads = min(_BYTES_IN_FLIGHT // access_bytes, 4)
+    if spec.slots or spec.normed:
+        busy = base["share_angles"] and spec.normed
+        # q's heads take another path than k's here, so no thread gets both.
+        evenly = math.gcd(spec.heads[0].count, spec.head_count)
+        heads = largest_divisor(evenly, max(least_heads, 1 if busy else 2))
+        threads = 64 if spec.slots and access_bytes >= 16 else 128
+        return {"heads_per_thread": heads, "threads": threads}
+
     gaps = spec.rotary_dim + spec.rest < spec.section_dim
     # A second head shares a thread's way to its angles, but scatters accesses to partial lines.
     whole_lines = spec.pairs * itemsize % 64 == 0 or (spec.style == "gptj" and not gaps)
-    if gaps and not whole_lines:
-        return {"threads": 256}
-    heads = 2 + spec.head_count % 2 if whole_lines or spec.slots or spec.normed else 1
+    heads = 2 + spec.head_count % 2 if whole_lines else 1
     if gaps:
-        return {"heads_per_thread": heads, "threads": 128}
+        return {"heads_per_thread": heads, "threads": 128} if whole_lines else {"threads": 256}
 
-    access_bytes = 2 * chunk_width(spec, hardware, base) * itemsize
-    heads = max(heads, min(_BYTES_IN_FLIGHT // access_bytes, 4))
-    knobs = {"heads_per_thread": heads, "threads": 128}
-    if spec.slots:  # a thread with heads of both q and k can take three times as long
-        heads = largest_divisor(math.gcd(spec.heads[0].count, spec.head_count), heads)
-        return {"heads_per_thread": heads, "threads": 64 if access_bytes >= 16 else 128}
-    if spec.normed:
-        return knobs
-
+    knobs = {"heads_per_thread": max(heads, least_heads), "threads": 128}
     vector = access_bytes // 2 if spec.style == "neox" else access_bytes
     store_bytes = math.gcd(16, *(array.lanes * itemsize for array in data_arrays(spec) if array))
     fits = hardware.target == "cuda" and spec.head_dim <= 512 and not spec.rest % 2
