@@ -17,12 +17,17 @@ from .rope_coordinates import Coordinates
 from .rope_positions import define_positions
 
 
-def define(spec: RopeSpec, machine: Machine, regrouped: bool = False) -> tirx.PrimFunc:
-    """`regrouped` lines each head up in channel order, so that stores can be wider than a run."""
+def define(
+    spec: RopeSpec, machine: Machine, regrouped: bool = False, slot_per_head: bool = False
+) -> tirx.PrimFunc:
+    """`regrouped` lines each head up in channel order, so that stores can be wider than a run.
+
+    `slot_per_head` is for heads in threads of their own: those of q then skip the slot's division.
+    """
     kernel = Definition("rope", machine)
     at = Coordinates(spec, kernel)
     cos, sin = define_angles(at, define_positions(at))
-    heads = _Heads(at)
+    heads = _Heads(at, slot_per_head)
     loaded = heads.load()
     value = heads.normalise(loaded) if spec.normed else lambda *here: heads.widen(loaded[here])
     rotated = kernel.scratch("rotated", heads.shape, at.compute)
@@ -51,10 +56,11 @@ def define(spec: RopeSpec, machine: Machine, regrouped: bool = False) -> tirx.Pr
 class _Heads:
     """The stages that move q, k and v, over (token, head, section, member, pair)."""
 
-    def __init__(self, at: Coordinates) -> None:
+    def __init__(self, at: Coordinates, slot_per_head: bool) -> None:
         self.at, self.spec, self.kernel = at, at.spec, at.kernel
         spec = self.spec
         self.shape = [at.tokens, spec.head_count, spec.sections, *at.order(2, spec.pairs)]
+        self.slot_shape = self.shape[: 1 + slot_per_head]
         # In place and without a norm, unrotated channels travel to the cache alone.
         self.writes_rest = bool(spec.rest) and (spec.normed or not spec.inplace)
         self.sources = {
@@ -192,7 +198,8 @@ class _Heads:
         slots = kernel.array("slots", spec.slots, at.token_shape)
         pages, page_size = kernel.scalar("pages"), kernel.scalar("page_size")
         page, entry = (
-            kernel.scratch(name, self.shape[:2], kernel.machine.index) for name in ("page", "entry")
+            kernel.scratch(name, self.slot_shape, kernel.machine.index)
+            for name in ("page", "entry")
         )
         caches = {
             group: kernel.array(
@@ -203,22 +210,22 @@ class _Heads:
         }
         uncached = sum(group.count for group in spec.heads if not group.cache)
 
-        def find_slot(t: Expr, head: Expr) -> None:
+        def find_slot(t: Expr, *head: Expr) -> None:
             slot = slots[tuple(at.token(t))].astype("int64")
-            with when(head >= uncached):  # most heads are q's, and need no division
+            with when(head[0] >= uncached if head else True):
                 inside = tirx.all(slot >= 0, slot < (pages * page_size).astype("int64"))
                 short, size = slot.astype("uint32"), page_size.astype("uint32")
                 number = let(tirx.truncdiv(short, size))
-                store(page, [t, head], tirx.Select(inside, kernel.index(number), kernel.index(-1)))
-                store(entry, [t, head], kernel.index(short - number * size))
+                store(page, [t, *head], tirx.Select(inside, kernel.index(number), kernel.index(-1)))
+                store(entry, [t, *head], kernel.index(short - number * size))
 
-        kernel.stage("slot", self.shape[:2], find_slot)
+        kernel.stage("slot", self.slot_shape, find_slot)
         encoded = self._encode(loaded, rotated, rounded)
 
         def write(group: HeadsSpec, own: Expr, channel: Expr, here: tuple[Expr, ...]) -> None:
-            place = [page[here[:2]], entry[here[:2]], own, channel]
-            with when(place[0] >= 0):
-                store(caches[group], place, encoded[here])
+            slot = here[: len(self.slot_shape)]
+            with when(page[slot] >= 0):
+                store(caches[group], [page[slot], entry[slot], own, channel], encoded[here])
 
         return write
 

@@ -34,7 +34,7 @@ _BY_CHUNK = {"load", "norm_weight", "fetch", "angle", "rotate", "round", "encode
 
 
 def lower(spec: RopeSpec, hardware: Hardware, knobs: Knobs) -> tirx.PrimFunc:
-    sch = s_tir.Schedule(define(spec, hardware.machine, _regroups(knobs)))
+    sch = s_tir.Schedule(define(spec, hardware.machine, _regroups(knobs), slot_per_head=True))
     _apply(sch, spec, hardware, knobs)
     function = scheduled_function(sch).with_attr({"own_barriers": True, "merge_branches": True})
     # TVM would leave the barrier out wherever the writer's and the reader's index look the same.
