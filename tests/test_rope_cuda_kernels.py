@@ -1,6 +1,8 @@
 """What NVIDIA's compiler makes of RoPE's kernels. It needs no GPU."""
 
+import gc
 import re
+import weakref
 
 import pytest
 import torch
@@ -53,3 +55,15 @@ def test_a_thread_with_heads_of_two_arrays_stays_in_registers(heads, head_dim, e
         "kv_cache": KVCache(k.clone(), k.clone(), k.clone(), torch.arange(3)),
     }
     assert ".local" not in ptx_of(q, k, head_dim, **({extra: extras[extra]} if extra else {}))
+
+
+def test_compiling_keeps_no_tensor_of_the_caller(ptx_of):
+    q = torch.empty(3, 2, 64)
+    watched = weakref.ref(q)
+    gc.disable()
+    try:
+        ptx_of(q, None, 64)
+        del q
+        assert watched() is None
+    finally:
+        gc.enable()

@@ -10,9 +10,9 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
-from tvm.tirx.script import builder as T
 
 from ..spec.kernel import Launch
+from ..te.ptx import instruction
 from .entry import Driver
 from .lowering import generate_device_code, lower_for_gpu
 
@@ -61,7 +61,8 @@ def _in_one_instruction(store: tirx.BufferStore) -> tirx.Stmt:
     if store.buffer.scope() != "global" or not dense or count not in (2, 4):
         return store
     words = tirx.Var("words", f"uint32x{count}")
-    write = T.ptx[f"st.global.v{count}.b32"](
+    write = instruction(
+        f"st.global.v{count}.b32",
         tirx.address_of(store.buffer[index.base]),
         *(tirx.Shuffle([words], [it]) for it in range(count)),
     )

@@ -15,6 +15,7 @@ from tvm import ir, sym, tirx
 from tvm.tirx import Buffer, Expr, Var
 from tvm.tirx.script import builder as T
 
+from ...te.ptx import instruction
 from ..attention_blocks import assign, keep, registers
 from .attention_addresses import ALL_LANES, WARP, WINDOW_ALIGNMENT, Addresses
 
@@ -26,8 +27,8 @@ def list_of(array: Buffer) -> list[Expr]:
     return [array[n] for n in range(int(array.shape[0]))]
 
 
-def ptx(instruction: str, *operands: Expr | int) -> None:
-    T.evaluate(T.ptx[instruction](*operands))
+def ptx(name: str, *operands: Expr | int) -> None:
+    T.evaluate(instruction(name, *operands))
 
 
 class Threads:
