@@ -1,5 +1,7 @@
 """The fused attention against float64 and against transformers, on each target that has it."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -165,6 +167,7 @@ def test_no_less_accurate_than_transformers(fused, dtype, sharpness):
 @pytest.mark.gpu
 def test_only_the_result_is_allocated():
     x = peers.Inputs.random(1, 32768, torch.float16, "cuda")
+    gc.collect()  # earlier tests' tensors must not be freed during the call
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     context = peers.tvm_rope(x)()

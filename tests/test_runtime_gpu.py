@@ -1,5 +1,6 @@
 """Streams, graphs, threads and devices on a real GPU."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -73,6 +74,7 @@ def test_bad_positions_give_nan_without_a_synchronisation():
 
 def test_no_temporary_memory():
     q = torch.randn(4096, 4, 16, device="cuda")
+    gc.collect()  # earlier tests' tensors must not be freed during the call
     torch.cuda.reset_peak_memory_stats()
     tvm_rope.rope(q, None, FREQUENCIES, inplace=True)
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
